@@ -1,0 +1,82 @@
+"""What the benchmarks share: a generated project, and ranks forked from a process that has done its imports."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cookiecutter.main import cookiecutter
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRATCH = tempfile.TemporaryDirectory(prefix="bench-")
+sys.path.append(str(ROOT / "{{cookiecutter.project_slug}}" / "tasks"))
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=SCRATCH.name))
+
+
+@cache
+def project() -> Path:
+    """A generated project without its example's settings, so that the engine's defaults hold."""
+    folder = new_folder()
+    made = Path(cookiecutter(str(ROOT), no_input=True, output_dir=folder, default_config={"replay_dir": str(folder)}))
+    (made / "config.yaml").unlink()
+    return made
+
+
+def run_ours(*flags: object, script: str = "train.py") -> None:
+    sys.argv = [str(project() / script), *map(str, flags)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def as_rank(work: Callable[[], Any], env: dict[str, str], folder: Path) -> None:
+    os.environ.update(env)
+    os.chdir(folder)
+    with open(f"{env['RANK']}.log", "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    work()
+
+
+def launch(work: Callable[[], Any], folder: Path, size: int = 2, absent: int = 0, timeout: float = 900) -> list[Any]:
+    """Run `work` on each rank, with torchrun's variables. Return the exit codes; None for a rank that had to be killed."""
+    project()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    ranks = []
+    for rank in range(size - absent):
+        env = {
+            name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}.items()
+        }
+        ranks.append(multiprocessing.get_context("fork").Process(target=as_rank, args=(work, env, folder)))
+        ranks[-1].start()
+    deadline = time.monotonic() + timeout
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    codes = [process.exitcode for process in ranks]
+    for process in ranks:
+        process.kill()
+        process.join()
+    return codes
+
+
+def launch_or_fail(work: Callable[[], Any], size: int = 2) -> Path:
+    folder = new_folder()
+    if launch(work, folder, size) != [0] * size:
+        raise SystemExit("".join(log.read_text() for log in sorted(folder.glob("*.log"))))
+    return folder
+
+
+def print_row(*cells: object, head: bool = False) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |" + f"\n{'|---' * len(cells)}|" * head, flush=True)

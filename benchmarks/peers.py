@@ -1,0 +1,117 @@
+"""The other ways to train a workload on two gloo ranks. Like train.py, each saves a checkpoint after every epoch."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import accelerate
+import lightning
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch_geometric.data import InMemoryDataset
+from torch_geometric.loader import DataLoader as GraphLoader
+from workloads import Workload, step
+
+TUNED = {"gradient_as_bucket_view": True, "find_unused_parameters": False}
+
+
+def loader_for(workload: Workload, data: Any = None, **arguments: Any) -> Any:
+    loader = DataLoader if workload.make_model else GraphLoader
+    return loader(data or workload.padded, workload.batch_size // int(os.environ["WORLD_SIZE"]), **arguments)
+
+
+def warm_model(workload: Workload) -> nn.Module:
+    model = workload.model()
+    with torch.no_grad():
+        step(model, next(iter(loader_for(workload))))
+    return model
+
+
+def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
+
+
+def ddp_loop(workload: Workload, model: Any, optimizer: Any, loader: Any, sampler: Any) -> None:
+    for epoch in range(workload.epochs):
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            step(model, batch)["loss"].mean().backward()
+            optimizer.step()
+        if dist.get_rank() == 0:
+            torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+    dist.barrier()
+
+
+def pyg_recipe(workload: Workload) -> None:
+    """As PyG's multi-GPU example: an InMemoryDataset, its DataLoader, and the defaults of DDP and the optimizer."""
+    dist.init_process_group("gloo")
+    data = workload.padded
+    if not workload.make_model:
+        data = InMemoryDataset()
+        data.data, data.slices = data.collate(workload.padded)
+    sampler: Any = DistributedSampler(data)
+    model = DistributedDataParallel(warm_model(workload))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+    ddp_loop(workload, model, optimizer, loader_for(workload, data, sampler=sampler), sampler)
+
+
+def tuned_ddp(workload: Workload, whole_batches: bool = False) -> None:
+    """With `whole_batches`, tensors are indexed once a batch rather than once a sample, as train.py does."""
+    dist.init_process_group("gloo")
+    sampler: Any = DistributedSampler(workload.padded)
+    loader = loader_for(workload, sampler=sampler)
+    if whole_batches:
+        loader = DataLoader(workload.data, None, sampler=BatchSampler(sampler, loader.batch_size, drop_last=False))
+    model = DistributedDataParallel(warm_model(workload), **TUNED)  # type: ignore[arg-type]
+    ddp_loop(workload, model, fused_adamw(model), loader, sampler)
+
+
+def with_lightning(workload: Workload) -> None:
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = warm_model(workload)
+
+        def training_step(self, batch: Any) -> Any:
+            return step(self.model, batch)["loss"].mean()
+
+        def configure_optimizers(self) -> Any:
+            return fused_adamw(self)
+
+    strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), **TUNED)  # type: ignore[arg-type]
+    quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=workload.epochs, **quiet)
+    trainer.fit(Module(), loader_for(workload, shuffle=True))
+
+
+def with_accelerate(workload: Workload) -> None:
+    accelerator = accelerate.Accelerator(cpu=True, kwargs_handlers=[accelerate.DistributedDataParallelKwargs(**TUNED)])
+    model = warm_model(workload)
+    model, optimizer, loader = accelerator.prepare(model, fused_adamw(model), loader_for(workload, shuffle=True))
+    assert isinstance(model, DistributedDataParallel)
+    for _ in range(workload.epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(step(model, batch)["loss"].mean())
+            optimizer.step()
+        if accelerator.is_main_process:
+            torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+    accelerator.wait_for_everyone()
+
+
+def model_alone(workload: Workload) -> None:
+    """The limit: forward, backward and update on ready-made batches, with no communication and no checkpoint."""
+    model = warm_model(workload)
+    optimizer = fused_adamw(model)
+    batches = list(loader_for(workload, sampler=range(int(os.environ["RANK"]), len(workload.data), 2)))
+    for batch in batches * workload.epochs:
+        optimizer.zero_grad()
+        step(model, batch)["loss"].mean().backward()
+        optimizer.step()

@@ -1,0 +1,127 @@
+"""Pick the task, and for the single-file layout fold engine/ into train.py. Runs in the new project's folder."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import shutil
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+TASK = "{{ cookiecutter.task }}"
+LAYOUT = "{{ cookiecutter.layout }}"
+NEIGHBOURS = r""" {{ cookiecutter._neighbours | tojson }} """
+ENGINE_USERS = ["predict.py", "doctor.py", "smoke.py"]
+MAIN_GUARD = 'if __name__ == "__main__":'
+WIDTH = 120
+
+Imports = dict[str, set[str]]  # "import" or "from x import" -> names
+
+
+def read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def write(path: Path, text: str) -> None:
+    path.write_bytes(text.encode())
+
+
+def pick_task() -> None:
+    """Move the chosen example up, and drop the others. A task or settings file of the user's is never replaced."""
+    for task, neighbours in json.loads(NEIGHBOURS).items():
+        names = {f"{task}.py": "task.py", f"{task}.yaml": "config.yaml", **{f"{n}.py": f"{n}.py" for n in neighbours}}
+        for source, target in names.items():
+            if task == TASK and Path(target).exists():
+                print(f"Kept your {target}.")
+            elif task == TASK:
+                shutil.copy(Path("tasks", source), target)
+            Path("tasks", source).unlink(missing_ok=True)
+
+
+def take_imports(source: str, imports: Imports) -> tuple[str, str]:
+    """Add a module's leading imports to `imports`. Return its docstring and the text after them."""
+    docstring, *statements = ast.parse(source).body
+    lines, end = source.splitlines(keepends=True), docstring.end_lineno
+    for node in statements:
+        if not isinstance(node, (ast.Import, ast.ImportFrom)):  # noqa: UP038, RUF100
+            break
+        head = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
+        imports[re.sub(r"^from engine\.\w+", "from train", head)] |= {ast.unparse(name) for name in node.names}
+        end = node.end_lineno
+    return "".join(lines[: docstring.end_lineno]).rstrip(), "".join(lines[end:]).strip("\n")
+
+
+def format_imports(imports: Imports) -> str:
+    """As ruff sorts them: the future, the standard library, other packages, the project."""
+    standard = getattr(sys, "stdlib_module_names", None) or sys.exit("This template needs Python 3.10 or newer.")
+    sections: dict[int, list[tuple[bool, str, str]]] = defaultdict(list)
+    for head, names in imports.items():
+        if head == "import":
+            entries = [(False, name, f"import {name}") for name in names]
+        else:
+            ordered = sorted(names, key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower()))
+            line = f"{head} {', '.join(ordered)}"
+            wrapped = f"{head} (\n" + "".join(f"    {name},\n" for name in ordered) + ")"
+            entries = [(True, head.split()[1], line if len(line) <= WIDTH else wrapped)]
+        for entry in entries:
+            top = re.split(r"[. ]", entry[1])[0]
+            sections[0 if top == "__future__" else 1 if top in standard else 3 if top == "train" else 2].append(entry)
+    return "\n\n".join("\n".join(line for *_, line in sorted(sections[key])) for key in sorted(sections))
+
+
+def defined_names(body: str) -> list[str]:
+    names = []
+    for node in ast.parse(body).body:
+        targets = getattr(node, "targets", [getattr(node, "target", node)])
+        names += [getattr(target, "id", None) or getattr(target, "name", "") for target in targets]
+    return [name for name in names if name]
+
+
+def fold(script: str, modules: dict[str, str]) -> str:
+    """One file: the script's docstring, all imports, the script, each module under its heading, the main guard."""
+    imports: Imports = defaultdict(set)
+    docstring, body = take_imports(script, imports)
+    loop, guard = body.split(MAIN_GUARD)
+    sections = {"train.py": loop.rstrip()}
+    for name, source in modules.items():
+        heading, body = take_imports(source, imports)
+        rule = "# " + "-" * (WIDTH - 2)
+        sections[name] = f"{rule}\n# {heading.strip().strip(chr(34))}\n\n\n{body}"
+    imports.pop("from train import")
+    owners = {name.split()[-1]: "an import" for names in imports.values() for name in names}
+    for file, text in sections.items():
+        for name in defined_names(text):
+            if owners.setdefault(name, file) != file:
+                sys.exit(f"Cannot fold the engine: both {owners[name]} and {file} define '{name}'.")
+    return "\n\n\n".join([f"{docstring}\n\n{format_imports(imports)}", *sections.values(), MAIN_GUARD + guard]) + "\n"
+
+
+def fold_engine() -> None:
+    listing = Path("engine/__init__.py")
+    files = [Path(f"engine/{name}.py") for name in re.findall(r'^    "(\w+)",$', read(listing), re.MULTILINE)]
+    if "from engine." in read(Path("train.py")):  # not so if cookiecutter was told to skip existing files
+        write(Path("train.py"), fold(read(Path("train.py")), {file.name: read(file) for file in files}))
+    for path in (path for path in map(Path, ENGINE_USERS) if "from engine." in read(path)):
+        imports: Imports = defaultdict(set)
+        docstring, body = take_imports(read(path), imports)
+        gap = "\n\n\n" if body.startswith(("def ", "class ", "@")) else "\n\n"
+        write(path, f"{docstring}\n\n{format_imports(imports)}{gap}{body}\n")
+    for file in [listing, *files]:
+        file.unlink()
+
+
+def main() -> None:
+    pick_task()
+    if LAYOUT == "single_file":
+        fold_engine()
+    for folder in map(Path, ("engine", "tasks", "tests", ".")):
+        for cache in ("__pycache__", ".mypy_cache", ".ruff_cache"):  # a local checkout may have them
+            shutil.rmtree(folder / cache, ignore_errors=True)
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The plain single-process loop that the engine must equal. It uses torch's own mean, optimizers and schedulers."""
+
+import torch
+import toy
+from torch import nn
+from torch.utils.data import default_collate
+
+BATCH = 12
+
+
+def recorded_batches(start, tmp_path, **settings):
+    """The samples of each step, as the task saw them in one process. Other tests check that this order is sound."""
+    record = tmp_path / "record"
+    record.mkdir()
+    settings = {name: value for name, value in settings.items() if name != "micro_batch_size"}
+    start(out="recorded", env={"RECORD": record}, **settings).succeeded()
+    return [[*map(int, line.split())] for line in (record / "seen-0.txt").read_text().splitlines()]
+
+
+def plain_loss(model, batch, **arguments):
+    return nn.functional.cross_entropy(model(batch).transpose(1, 2), batch["y"], **arguments)
+
+
+def plain_loop(batches, optimizer, options=None, scheduler=None, clip=None, loss=plain_loss):
+    options = options or toy.Options()
+    data, model = toy.load_data(options)["train"], toy.Model(options)
+    optimizer = optimizer(model)
+    scheduler = scheduler and scheduler(optimizer)
+    for ids in batches:
+        batch = default_collate([data[index] for index in ids])
+        if (batch["y"] != -100).any():
+            loss(model, batch).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+    return model
+
+
+@torch.no_grad()
+def plain_scores(model, split, options=None):
+    batch = default_collate(list(toy.load_data(options or toy.Options())[split]))
+    hits = (model.eval()(batch).argmax(2) == batch["y"])[batch["y"] != -100]
+    return {f"{split}/loss": plain_loss(model, batch).item(), f"{split}/accuracy": hits.double().mean().item()}
+
+
+SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "schedule": "constant"}
+
+
+def plain_sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)

@@ -1,0 +1,93 @@
+"""Choosing a device is a pure function of what torch and the environment report."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.devices import Member, check_precision, choose_device, obstacle, probe_hardware
+from engine.errors import UserError
+
+NVIDIA = {"accelerator": "cuda", "count": 4, "backend": "nccl"}
+ONE_EACH = NVIDIA | {"count": 1, "visible": "CUDA_VISIBLE_DEVICES=0", "local_rank": 0}
+MAC = {"accelerator": "mps", "count": 1}
+NO_DRIVER = {"accelerator": "cuda"}
+
+
+def devices(wanted, *machines):
+    members = [Member(rank, len(machines), **{"host": "a", **machine}) for rank, machine in enumerate(machines)]
+    return [str(choose_device(wanted, member, members)) for member in members]
+
+
+@pytest.mark.parametrize(
+    "wanted, machines, expected",
+    [
+        ("auto", [{}, {}], "cpu cpu"),
+        ("auto", [NO_DRIVER] * 2, "cpu cpu"),
+        ("cpu", [NVIDIA] * 5, "cpu cpu cpu cpu cpu"),
+        ("auto", [NVIDIA] * 2 + [NVIDIA | {"host": "b"}] * 2, "cuda:0 cuda:1 cuda:0 cuda:1"),
+        ("cuda", [NVIDIA | {"local_rank": 3}, NVIDIA | {"local_rank": 1}], "cuda:3 cuda:1"),
+        ("auto", [NVIDIA | {"visible": "HIP_VISIBLE_DEVICES=4,5,6,7"}] * 2, "cuda:0 cuda:1"),  # ROCm and Hygon DCU
+        ("auto", [{"accelerator": "xpu", "count": 2, "backend": "xccl"}] * 2, "xpu:0 xpu:1"),
+        ("auto", [ONE_EACH | {"first_id": "x"}, ONE_EACH | {"first_id": "y", "local_rank": 1}], "cuda:0 cuda:0"),
+        ("auto", [ONE_EACH, ONE_EACH | {"visible": "CUDA_VISIBLE_DEVICES=1"}], "cuda:0 cuda:0"),
+        ("auto", [MAC], "mps:0"),
+        ("auto", [MAC, MAC], "cpu cpu"),
+        (
+            "auto",
+            [{"accelerator": "privateuseone", "count": 2, "backend": "hccl"}] * 2,
+            "privateuseone:0 privateuseone:1",
+        ),
+    ],
+)
+def test_each_machine_gets_the_right_devices(wanted, machines, expected):
+    assert devices(wanted, *machines) == expected.split()
+
+
+@pytest.mark.parametrize(
+    "wanted, machines, message",
+    [
+        (
+            "auto",
+            [NVIDIA | {"count": 2, "visible": "CUDA_VISIBLE_DEVICES=2,3"}] * 3,
+            r"has 2 \(CUDA_VISIBLE_DEVICES=2,3\).*--nproc-per-node 2",
+        ),
+        ("auto", [ONE_EACH, ONE_EACH | {"local_rank": 1}], "2 rank.* has 1 .*--nproc-per-node 1"),
+        ("auto", [NVIDIA | {"local_rank": 4}], r"devices \[4\], but it has 4"),
+        ("cuda:1", [NVIDIA], "--device cuda, .*CUDA_VISIBLE_DEVICES=1"),
+        ("cuda", [{}], "this build of torch finds no accelerator.*--device cpu"),
+        ("cuda", [NO_DRIVER | {"visible": "CUDA_VISIBLE_DEVICES="}], "driver .* CUDA_VISIBLE_DEVICES= hides them"),
+        ("gpu", [NVIDIA], "this torch offers cuda"),
+        ("mps", [MAC, MAC], "no backend for several ranks on mps"),
+        ("auto", [NVIDIA, NO_DRIVER | {"host": "b"}], "rank 0 on a has cuda; rank 1 on b has cpu .*driver"),
+    ],
+)
+def test_each_impossible_choice_is_explained(wanted, machines, message):
+    with pytest.raises(UserError, match=message):
+        devices(wanted, *machines)
+
+
+def test_a_vendor_gpu_is_used_because_torch_offers_it(monkeypatch):
+    """A Hygon DCU: torch answers cuda, with no NVIDIA name, tool or torch.version.cuda anywhere."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(name="Z100L"))
+    monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: True)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    me = Member(1, 2, "dcu", local_rank=1)
+    probe_hardware(me)
+    assert (obstacle(me), me.backend, choose_device("auto", me, [me])) == ("", "nccl", torch.device("cuda", 1))
+    assert "HIP_VISIBLE_DEVICES=0,1" in me.visible
+
+
+def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(UserError, match="--precision fp16"):
+        check_precision("bf16", torch.device("cuda", 0))
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has an accelerator")
+def test_without_an_accelerator_auto_says_so_once_and_cuda_is_refused(start):
+    assert start(2, device="auto", epochs=1).succeeded().count("2 rank(s) on cpu over gloo (") == 1
+    assert start(2, device="cuda", out="cuda").failed().count("--device cuda cannot be used") == 1

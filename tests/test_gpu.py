@@ -1,0 +1,87 @@
+"""What only an accelerator can show. These skip without one."""
+
+import pytest
+import torch
+import toy
+from oracle import SGD, plain_loop, plain_sgd, recorded_batches
+from processes import TASKS, TORCHRUN, assert_close, assert_same_run, checkpoint, command, flags, log_rows
+
+COUNT = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+BASE = {**SGD, "batch_size": 12, "micro_batch_size": 4, "epochs": 2}
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not COUNT, reason="needs an accelerator")]
+
+
+@pytest.fixture
+def torchrun(project, tmp_path):
+    def torchrun(ranks, task="toy", out="run", check=True, **settings):
+        words = flags(
+            task=TASKS / f"{task}.py" if isinstance(task, str) else task, out_dir=tmp_path / out, **BASE | settings
+        )
+        return command(*TORCHRUN, f"--nproc-per-node={ranks}", project / "train.py", *words, check=check).stdout
+
+    return torchrun
+
+
+def weights(folder):
+    return {name: tensor.cpu() for name, tensor in checkpoint(folder)["model"].items()}
+
+
+def test_the_accelerators_backend_matches_the_plain_loop_on_the_cpu(torchrun, start, tmp_path):
+    model = plain_loop(recorded_batches(start, tmp_path, **BASE), plain_sgd)
+    assert "on cpu" not in torchrun(min(COUNT, 2), workers=1)
+    assert_close(weights(tmp_path / "run"), model.state_dict())
+
+
+def test_a_run_moves_from_the_accelerator_to_the_cpu_and_back(torchrun, start, tmp_path):
+    torchrun(1, max_steps=3, optimizer="adamw", momentum=0)
+    start(2, **BASE | {"max_steps": 6, "optimizer": "adamw", "momentum": 0}).succeeded()
+    torchrun(1, optimizer="adamw", momentum=0)
+    start(1, out="cpu", **BASE | {"optimizer": "adamw", "momentum": 0}).succeeded()
+    assert_close(log_rows(tmp_path / "run")[-2], log_rows(tmp_path / "cpu")[-2])
+
+
+def test_dropout_on_the_accelerator_survives_a_resume_with_lazy_graphs_too(torchrun, tmp_path):
+    for task, options in (("toy", {"dropout": 0.3}), ("lazy_graphs", {"oddities": True})):
+        torchrun(1, task, f"{task}-whole", **options)
+        torchrun(1, task, task, epochs=1, **options)
+        torchrun(min(COUNT, 2), task, task, **options)
+        assert_same_run(tmp_path / task, tmp_path / f"{task}-whole")
+
+
+@pytest.mark.parametrize("settings", [{"precision": "bf16"}, {"precision": "fp16"}, {"compile": True}])
+def test_half_precision_and_compilation_learn(torchrun, tmp_path, settings):
+    torchrun(1, epochs=10, **settings)
+    assert log_rows(tmp_path / "run")[-1]["test/accuracy"] > 0.7
+    toy.Model(toy.Options()).load_state_dict(weights(tmp_path / "run"), strict=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA's count of waits")
+def test_a_step_waits_for_the_device_once(torchrun, variant):
+    task = variant("""
+        import warnings
+        warnings.simplefilter("always")
+        def build_model(options, spec): return nn.Linear(4, 1)
+        def step(model, batch):
+            CALLS[True] += 1
+            torch.cuda.set_sync_debug_mode("warn" if 5 <= CALLS[True] < 15 else "default")
+            return {"loss": model(batch["x"]).square()}
+    """)
+    output = torchrun(1, task, samples=240, micro_batch_size=12, optimizer="adamw", momentum=0)
+    assert output.count("called a synchronizing") == 10
+
+
+def test_more_ranks_than_devices_is_refused(torchrun):
+    if torch.accelerator.current_accelerator().type == "mps":
+        pytest.skip("several ranks fall back to the CPU here")
+    assert f"--nproc-per-node {COUNT}" in torchrun(COUNT + 1, check=False)
+
+
+@pytest.mark.skipif(COUNT < 2, reason="needs two accelerators")
+def test_synchronised_batchnorm_sees_the_whole_batch(torchrun, variant, tmp_path):
+    task = variant("""
+        def build_model(options, spec): return nn.Sequential(nn.Flatten(), nn.Linear(32, 4), nn.BatchNorm1d(4))
+        def step(model, batch): return {"loss": (model(batch["x"]) - batch["x"][:, 0]).square()}
+    """)
+    torchrun(2, task, sync_batchnorm=True, drop_last=True, micro_batch_size=6)
+    torchrun(1, task, "one", drop_last=True, micro_batch_size=12)
+    assert_close(weights(tmp_path / "run"), weights(tmp_path / "one"))

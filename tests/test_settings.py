@@ -1,0 +1,176 @@
+"""Settings read as people write them, and mistakes get a short error before anything is written."""
+
+import pytest
+import yaml
+from processes import EXAMPLES, TASKS
+from torch.distributed.run import get_args_parser
+
+from engine.errors import UserError
+from engine.settings import plain_settings, read_flags, read_settings
+
+OPTIONS = """
+from dataclasses import dataclass, field
+from typing import Literal
+@dataclass
+class Options:
+    name: str = "x"
+    sizes: list[int] = field(default_factory=list)
+    act: Literal["relu", "none"] = "relu"
+    limit: None | float = 1.0
+    no_bias: bool = False
+load_data = build_model = step = print
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "task.py").write_text(OPTIONS)
+
+    def read(text=None, *argv):
+        if text is not None:
+            (tmp_path / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        _, config, options = read_settings(read_flags(argv), tmp_path)
+        return plain_settings(config, options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text, argv, expected",
+    [
+        ("lr: 1e-3\nseed: 010\nname: no", [], {"lr": 0.001, "seed": 10, "name": "no"}),
+        ("name: 1:00:00\nbatch-size: 1_000", [], {"name": "1:00:00", "batch_size": 1000}),
+        ("\ufeffepochs: 3\r\n\r\n# note\r\ndrop_last: Yes  # why\r\n", [], {"epochs": 3, "drop_last": True}),
+        ("epochs: 3\nname: é".encode("utf-16"), [], {"epochs": 3, "name": "é"}),
+        ("", [], {"epochs": 10}),
+        ("---\n# nothing\n", [], {"epochs": 10}),
+        ("epochs: 3\ndrop_last: true", ["--epochs=4", "--no-drop-last"], {"epochs": 4, "drop_last": False}),
+        (
+            "drop_last: on\nmax_steps: 5",
+            ["--drop-last", "false", "--max-steps", "none"],
+            {"drop_last": False, "max_steps": None},
+        ),
+        ("sizes: [1, 2]\nact: none\nlimit:", [], {"sizes": [1, 2], "act": "none", "limit": None}),
+        (
+            None,
+            ["--sizes", "3", "-4", "--batch_size", "5", "--limit", "-.5"],
+            {"sizes": [3, -4], "batch_size": 5, "limit": -0.5},
+        ),
+        (None, ["--no-bias", "--name", "a: b #c"], {"no_bias": True, "name": "a: b #c"}),
+    ],
+)
+def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, argv, expected):
+    settings = read(text, *argv)
+    assert {name: settings[name] for name in expected} == expected
+    assert read(yaml.safe_dump(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    "text, argv, message",
+    [
+        ("epoch: 3", [], "'epoch' in .*config.yaml. The nearest is --epochs"),
+        (None, ["--learning-rate", "1"], "Unknown setting 'learning_rate' on the command line"),
+        ("lr: 1\nlr: 2", [], "'lr' is given twice in"),
+        ("batch_size: 1\nbatch-size: 2", [], "given twice"),
+        (None, ["--lr", "1", "--lr=2"], "given twice"),
+        (None, ["--drop-last", "--no-drop-last"], "given twice"),
+        ("lr: 0,001", [], "--lr takes one float, but got '0,001'"),
+        ("lr: nan", [], "--lr takes one float"),
+        ("lr:", [], "--lr takes one float"),
+        ("lr:0.1", [], "space after the colon"),
+        ("optimizer:\n  name: sgd", [], "--optimizer takes one of adamw, adam, sgd"),
+        ("lr: [1", [], "Cannot read the settings"),
+        (None, ["--epochs"], "--epochs takes one int, but got none"),
+        (None, ["--epochs", "2.5"], "--epochs takes one int"),
+        (None, ["--batch-size", "0"], "at least 1"),
+        (None, ["--drop-last", "maybe"], "--drop-last takes one bool"),
+        (None, ["epochs=3"], "belongs to no flag"),
+        (None, ["--config", "absent.yaml"], "Cannot read the settings in .*absent.yaml"),
+        (None, ["--task", "absent.py"], "absent.py is not a Python file"),
+        (None, ["--task", ""], "--task takes"),
+        (None, ["--best-by", "val/rmse"], "--best-mode"),
+        (None, ["--momentum", "0.9"], "--momentum is for --optimizer sgd"),
+    ],
+)
+def test_mistakes_are_named(read, text, argv, message):
+    with pytest.raises(UserError, match=message):
+        read(text, *argv)
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("del step", "does not define step"),
+        ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()}", 'reduction="none"'),
+        ("def step(model, batch): return toy.step(model, batch)['loss']", "must return a dict of tensors"),
+        ("def step(model, batch): return toy.step(model, batch) | {'weight': batch['id']}", '"weight" has shape'),
+        ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].detach()}", "depends on no parameter"),
+        ("def load_data(options): return {'train': torch.utils.data.ChainDataset([])}", "cannot be indexed"),
+        ("def load_data(options): return {'train': torch.utils.data.DataLoader([1])}", "is a DataLoader"),
+        ("def load_data(options): return {'train': [1], 'val': []}", "The val data is empty"),
+        ("def load_data(options): return {'train': [1], 'valid': [1]}", "not ['train', 'valid']"),
+        ("def describe(data): return {'classes': np.arange(3)}", "describe must return plain values"),
+        ("def build_model(options, spec): pass", "not NoneType"),
+        ("def build_model(options, spec): return nn.ReLU()", "no parameter to train"),
+        ("def sample_weights(data): return [1, 2]", "must return 53 finite weights"),
+        ("@dataclass\nclass Options:\n    lr: float = 1", "'lr' is already a setting"),
+        ("class Options:\n    width = 1", "must be a dataclass"),
+        ("def load_data(options): raise SystemExit('no such file')", "no such file"),
+    ],
+)
+def test_a_faulty_task_gets_a_short_error_before_anything_is_written(start, variant, tmp_path, source, message):
+    output = start(1, variant(source)).failed()
+    assert message in output and "Traceback" not in output and len(output.splitlines()) < 6
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_error_that_all_ranks_hit_is_printed_once(start, variant, tmp_path):
+    task = variant("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()}")
+    assert start(3, task).failed().count("scalar loss") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_lists_the_tasks_options_too(start):
+    output = start(task=TASKS / "toy.py", args=["--help"]).succeeded()
+    assert "--micro-batch-size" in output and "--val-samples" in output
+
+
+@pytest.mark.parametrize(
+    "source, shown",
+    [
+        ("def load_data(options): return {'train': Samples(RANK, 9, False)}", "train data checksum"),
+        ("def load_data(options): return {'train': Samples(0, 9 + RANK, False)}", "length: 10 on rank 1, 9 on rank 0"),
+        (
+            "def describe(data): return {'names': ['a', 'b'][:: 1 - 2 * RANK]}",
+            "spec['names'][0]: b on rank 1, a on rank 0",
+        ),
+        (
+            "def build_model(options, spec):\n    return nn.ModuleDict([(n, nn.Linear(2, 2)) for n in 'ab'[:: 1 - 2 * RANK]])",
+            "b.weight [2, 2] on rank 1, a.weight [2, 2] on rank 0",
+        ),
+        (
+            "Options = dataclass(type('Options', (toy.Options,), {'__annotations__': {'hidden': int}, 'hidden': 8 + RANK}))",
+            "hidden: 9 on rank 1, 8",
+        ),
+    ],
+)
+def test_ranks_that_disagree_see_both_sides(start, variant, source, shown):
+    assert shown in start(2, variant(source)).failed()
+
+
+def test_a_dataset_that_is_random_on_every_access_is_no_disagreement(start, variant):
+    task = variant("""
+        class Wild(Samples):
+            def __getitem__(self, index):
+                return super().__getitem__(index) | {"noise": np.random.default_rng().normal(size=3)}
+        def load_data(options):
+            return {"train": Wild(0, 20, True)}
+    """)
+    assert "Done" in start(2, task, epochs=1).succeeded()
+
+
+@pytest.mark.parametrize("example", ["hetero_graph", "hetero_node", "tensor"])
+def test_torchrun_mistakes_no_flag_for_one_of_its_own(example):
+    _, config, options = read_settings({"task": EXAMPLES / f"{example}.py"}, home=None)
+    flags = [f"--{name.replace('_', '-')}" for name in [*plain_settings(config, options), "score", "output"]]
+    assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags

@@ -1,0 +1,94 @@
+"""Devices: ask torch what there is. ROCm and Hygon DCU answer as cuda, Intel as xpu, Ascend as npu."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from engine.errors import UserError
+
+
+@dataclass
+class Member:
+    """What a process tells the others about itself at the roll-call."""
+
+    rank: int
+    size: int  # of the world, as this process was told
+    host: str
+    ip: str = ""
+    pid: int = 0
+    local_rank: int | None = None
+    accelerator: str = ""  # the device type that this torch was built for
+    count: int = 0  # of usable devices
+    backend: str = ""  # that can run DDP on them
+    visible: str = ""  # the variables that hide devices
+    first_id: str = ""  # tells one GPU a task, each numbered 0, from one GPU that tasks share
+
+
+def probe_hardware(member: Member) -> None:
+    hiding = [name for name in sorted(os.environ) if name.endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK"))]
+    member.visible = " ".join(f"{name}={os.environ[name]}" for name in hiding)
+    if not torch.accelerator.is_available():  # ask this first: with none usable, torch 2.6 raises below
+        member.accelerator = "cuda" if torch.backends.cuda.is_built() else ""
+        return
+    kind = member.accelerator = str(torch.accelerator.current_accelerator())
+    member.count = torch.accelerator.device_count()
+    for backend in ("gloo", dist.Backend.default_device_backend_map.get(kind, "gloo")):
+        if dist.is_backend_available(backend) and kind in dist.Backend.backend_capability.get(backend, []):
+            member.backend = backend
+    if properties := getattr(torch.get_device_module(kind), "get_device_properties", None):
+        member.first_id = str(getattr(properties(0), "uuid", ""))
+
+
+def obstacle(member: Member) -> str:
+    """Why this member cannot train on an accelerator, if it cannot."""
+    if not member.accelerator:
+        return "this build of torch finds no accelerator"
+    if not member.count:
+        hidden = f", or {member.visible} hides them" if member.visible else ""
+        return f"torch finds no usable {member.accelerator} device (none is here, the driver is missing or old{hidden})"
+    if member.size > 1 and not member.backend:
+        return f"this torch has no backend for several ranks on {member.accelerator}"
+    return ""
+
+
+def choose_device(wanted: str, me: Member, members: list[Member]) -> torch.device:
+    kind, _, number = wanted.partition(":")
+    if number:
+        raise UserError(
+            f"--device {wanted} would put every rank on one device. Pass --device {kind}, "
+            f"and choose devices with the visible-devices variable, such as CUDA_VISIBLE_DEVICES={number}."
+        )
+    if kind == "auto":
+        kinds = {"cpu" if obstacle(member) else member.accelerator: member for member in members}
+        if len(kinds) > 1:
+            sides = "; ".join(f"rank {m.rank} on {m.host} has {k} {obstacle(m)}".strip() for k, m in kinds.items())
+            raise UserError(f"Ranks would train on different devices: {sides}. Mend that node, or pass --device cpu.")
+        [kind] = kinds
+    if kind == "cpu":
+        return torch.device("cpu")
+    if reason := obstacle(me) or (kind != me.accelerator and f"this torch offers {me.accelerator}"):
+        raise UserError(f"--device {kind} cannot be used: {reason}. Mend that, or pass --device auto or --device cpu.")
+    sharing = [m for m in members if (m.host, m.visible, m.first_id) == (me.host, me.visible, me.first_id)]
+    indices = [0 if me.count == 1 else n if m.local_rank is None else m.local_rank for n, m in enumerate(sharing)]
+    if max(indices) >= me.count or len(set(indices)) < len(indices):
+        raise UserError(
+            f"{len(sharing)} rank(s) on {me.host} ask for {kind} devices {indices}, but it has {me.count} "
+            f"({me.visible or 'no visible-devices variable is set'}). Each rank needs its own: "
+            f"pass --nproc-per-node {me.count}, or --device cpu."
+        )
+    return torch.device(kind, indices[sharing.index(me)])
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+
+
+def check_precision(precision: str, device: torch.device) -> None:
+    supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if precision == "bf16" and supported and not (supported(False) if device.type == "cuda" else supported()):
+        raise UserError(f"{device} has no hardware for bf16. Pass --precision fp16 or --precision fp32.")
