@@ -49,7 +49,7 @@ def as_rank(work: Callable[[], Any], env: dict[str, str], folder: Path) -> None:
 
 
 def launch(work: Callable[[], Any], folder: Path, size: int = 2, absent: int = 0, timeout: float = 900) -> list[Any]:
-    """Run `work` on each rank, with torchrun's variables. Return the exit codes; None for a rank that had to be killed."""
+    """Run `work` on each rank, with torchrun's variables. Return the exit codes, with None for one that hung."""
     project()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]

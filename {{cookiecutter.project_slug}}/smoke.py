@@ -153,18 +153,19 @@ def sketch(tensor: Tensor) -> Tensor:
 def traced_training(run: Run, stop_after: int | None = None) -> Trace:
     """Train with the real loop, noting everything on the way from samples to scores."""
     trace: Trace = {}
-    trainer, loader, named = run.trainer, run.loaders["train"].loader, dict(run.model.named_parameters())
-    fetch, forward_backward, update = loader.collate_fn, trainer.forward_backward, trainer.update
+    trainer, loader, named = run.trainer, run.loaders["train"], dict(run.model.named_parameters())
+    fetcher, forward_backward, update = loader.fetcher, trainer.forward_backward, trainer.update
 
     def note(step: int, stage: int, what: str, tensors: dict[str, Any]) -> None:
         trace.update({(step, stage, f"{what} {name}"): sketch(t) for name, t in tensors.items() if t is not None})
 
-    def noting_fetch(micro: Any) -> MicroBatch:
-        fetched: MicroBatch = fetch(micro)
-        if micro.size:
-            trace[micro.step + 1, SAMPLES, f"the samples of micro-batch {micro.number}"] = micro.data
-            trace[micro.step + 1, BATCH, f"the content of micro-batch {micro.number}"] = identity(fetched.data)
-        return fetched
+    class NotingFetcher:
+        def __getitem__(self, micro: MicroBatch) -> MicroBatch:
+            fetched: MicroBatch = fetcher[micro]
+            if micro.size:
+                trace[micro.step + 1, SAMPLES, f"the samples of micro-batch {micro.number}"] = micro.data
+                trace[micro.step + 1, BATCH, f"the content of micro-batch {micro.number}"] = identity(fetched.data)
+            return fetched
 
     def noting_forward_backward(micro: MicroBatch) -> None:
         earlier = len(trainer.totals)
@@ -182,7 +183,7 @@ def traced_training(run: Run, stop_after: int | None = None) -> Trace:
         note(run.progress.step + 1, GRADIENT, "the gradient of", {name: p.grad for name, p in named.items()})
 
     note(run.progress.step, START if run.progress.step == 0 else WEIGHTS, "the weights of", named)
-    loader.collate_fn = noting_fetch
+    loader.fetcher = NotingFetcher()
     vars(trainer).update(forward_backward=noting_forward_backward, update=noting_update)
     trainer.optimizer.register_step_pre_hook(note_gradients)
     with suppress(Stopped):
@@ -331,8 +332,7 @@ class Checks:
         """Why runs would differ, should they: repeat things in this process, and see which do not repeat."""
         with opened(self.folder / "fresh") as (run, _):
             micro = next(iter(run.loaders["train"].sampler))
-            fetch: Any = run.loaders["train"].loader.collate_fn
-            batches = [fetch(micro).data for _ in range(2)]
+            batches = [run.loaders["train"].fetcher[micro].data for _ in range(2)]
             weights, before, losses = copy.deepcopy(run.model.state_dict()), loose_state(run.model), []
             for _ in range(2):
                 run.model.load_state_dict(weights)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from engine.data import Split
 from engine.errors import UserError
@@ -62,17 +63,15 @@ class ExactSampler(DistributedSampler[MicroBatch]):
                 yield MicroBatch(step, self.rank, parts, 0, None)
 
 
-def fetch_micro_batch(split: Split, seed: int, micro: MicroBatch) -> MicroBatch:
-    if split.draws:
-        reseed(seed, "fetch", micro.step, micro.number)
-    return micro._replace(data=split.fetch(micro.data)) if micro.size else micro
-
-
-class Echo:
-    """A dataset that hands the sampler's micro-batch on to the collate function."""
+@dataclass
+class Fetcher(Dataset[MicroBatch]):
+    split: Split
+    seed: int
 
     def __getitem__(self, micro: MicroBatch) -> MicroBatch:
-        return micro
+        if self.split.draws:
+            reseed(self.seed, "fetch", micro.step, micro.number)
+        return micro._replace(data=self.split.fetch(micro.data)) if micro.size else micro
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -87,11 +86,12 @@ class Loader:
     def __init__(self, name: str, split: Split, config: Config, world: World, weights: Any = None) -> None:
         self.name, self.world, self.waited = name, world, 0.0
         self.sampler = ExactSampler(split.dataset, config, world, name == "train", weights)
-        self.loader: DataLoader[Any] = DataLoader(
-            Echo(),  # type: ignore[arg-type]
+        self.fetcher: Any = Fetcher(split, config.seed)
+        self.loader = DataLoader(
+            self.fetcher,
             batch_size=None,
             sampler=self.sampler,
-            collate_fn=partial(fetch_micro_batch, split, config.seed),
+            collate_fn=copy.copy,  # the fetcher's batch is ready as it is
             num_workers=config.workers,
             persistent_workers=config.workers > 0,
             worker_init_fn=start_worker,
@@ -100,8 +100,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[MicroBatch]:
         self.world.watchdog.beat(f"fetching {self.name} data")
-        asked = time.perf_counter()
-        for micro in self.loader:
+        asked, direct = time.perf_counter(), not (self.loader.num_workers or self.loader.pin_memory)
+        for micro in (self.fetcher[micro] for micro in self.sampler) if direct else self.loader:
             self.waited += time.perf_counter() - asked
             self.world.watchdog.beat(f"in step {micro.step + 1}" if micro.step >= 0 else f"evaluating {self.name} data")
             yield micro._replace(data=to_device(micro.data, self.world.device))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from engine.errors import UserError
-from engine.packing import Columns, PackedGraphs, borrow_columns, copy_columns, has_stock_increments
+from engine.packing import Columns, PackedGraphs, as_index, borrow_columns, copy_columns, has_stock_increments
 from engine.schema import (
     Forms,
     Schema,
@@ -103,7 +103,7 @@ def fetch_samples(dataset: Any, collate: Callable[[list[Any]], Any], indices: li
 
 
 def fetch_rows(tensors: tuple[Tensor, ...], rows: Tensor | None, indices: list[int]) -> list[Tensor]:
-    index = torch.tensor(indices) if rows is None else rows[indices]
+    index = as_index(indices) if rows is None else rows[as_index(indices)]
     return [tensor.index_select(0, index) for tensor in tensors]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,10 @@ class Column:
 
 
 Columns = dict[tuple[Any, str], Column]  # by store key and attribute
+
+
+def as_index(numbers: list[int]) -> Tensor:
+    return torch.frombuffer(array("q", numbers), dtype=torch.long)  # several times as fast as torch.tensor
 
 
 def column_of(values: Any, sizes: Any) -> Column:
@@ -113,7 +118,7 @@ class PackedGraphs:
         self.sizes = torch.stack([column.sizes for column in columns.values()], 1)
 
     def __call__(self, indices: list[int]) -> Any:
-        index = torch.tensor(indices)
+        index = as_index(indices)
         # A cell is one graph's part of one column. The rows of all cells are worked out together.
         sizes, starts = (table.index_select(0, index).T.contiguous() for table in (self.sizes, self.starts))
         slices = torch.nn.functional.pad(sizes.cumsum(1), (1, 0))

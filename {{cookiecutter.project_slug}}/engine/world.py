@@ -66,6 +66,9 @@ class World:
         if len(neighbours) > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // len(neighbours)))
         backend = "gloo"
+        if sys.platform == "linux" and self.device.type == "cpu" and len(neighbours) > 1:
+            with suppress(OSError):  # gloo's threads then stop pre-empting each other, which halves an all-reduce
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device)
             backend = f"cpu:gloo,{self.device.type}:{me.backend}" if me.backend else backend
