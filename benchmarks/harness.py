@@ -18,7 +18,8 @@ from cookiecutter.main import cookiecutter
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = tempfile.TemporaryDirectory(prefix="bench-")
-sys.path.append(str(ROOT / "{{cookiecutter.project_slug}}" / "tasks"))
+EXAMPLES = ROOT / "{{cookiecutter.project_slug}}" / "tasks"
+sys.path.append(str(EXAMPLES))
 
 
 def new_folder() -> Path:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +84,16 @@ def choose_device(wanted: str, me: Member, members: list[Member]) -> torch.devic
             f"pass --nproc-per-node {me.count}, or --device cpu."
         )
     return torch.device(kind, indices[sharing.index(me)])
+
+
+def tune_process(device: torch.device, ranks_here: int) -> None:
+    if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it; other launchers do not
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
+    if sys.platform == "linux" and device.type == "cpu" and ranks_here > 1:
+        with suppress(OSError, AttributeError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # so gloo's threads do not pre-empt each other
+            ctypes.CDLL(None).mallopt(-3, 2**25)  # glibc: reuse freed tensors of up to 32 MiB rather than remap them,
+            ctypes.CDLL(None).mallopt(-1, 2**28)  # and keep up to 256 MiB for that
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:

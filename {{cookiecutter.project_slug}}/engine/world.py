@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would keep gloo's threads alive, and they can abort the exit
 
-from engine.devices import Member, choose_device, obstacle, probe_hardware
+from engine.devices import Member, choose_device, obstacle, probe_hardware, tune_process
 from engine.errors import Stopped, UserError, cure_for, explain, say
 from engine.rendezvous import Place, gloo_interface, open_store, read_place, roll_call, store_client
 from engine.watchdog import PEER_LOST, Watchdog, kill_workers
@@ -63,12 +63,8 @@ class World:
         self.device = choose_device(device, me, members)
         neighbours = [m.rank for m in members if (m.host, m.ip) == (me.host, me.ip)]
         self.first_on_host = neighbours[0] == self.rank
-        if len(neighbours) > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // len(neighbours)))
+        tune_process(self.device, len(neighbours))
         backend = "gloo"
-        if sys.platform == "linux" and self.device.type == "cpu" and len(neighbours) > 1:
-            with suppress(OSError):  # gloo's threads then stop pre-empting each other, which halves an all-reduce
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device)
             backend = f"cpu:gloo,{self.device.type}:{me.backend}" if me.backend else backend

@@ -80,6 +80,13 @@ def build_collate(options: Options, data: dict[str, Seeds], split: str) -> Neigh
     return data[split].sampler
 
 
+def averaging(size: int) -> SAGEConv:
+    """A layer that starts as the plain mean of the neighbours, which is a good guess when labels are few."""
+    conv = SAGEConv(size, size, root_weight=False, bias=False)
+    nn.init.eye_(conv.lin_l.weight)
+    return conv
+
+
 class Model(nn.Module):
     """Lazy layers (-1) learn their input sizes from the data; train.py warms them up."""
 
@@ -90,15 +97,13 @@ class Model(nn.Module):
             nn.Embedding.from_pretrained(0.01 * torch.randn(count, size), freeze=False) if count else Linear(-1, size)
             for count in spec["featureless"].values()
         )
-        self.convs = nn.ModuleList(
-            HeteroConv({relation: SAGEConv(-1, size, root_weight=False) for relation in spec["relations"]})
-            for _ in options.fanouts
-        )
+        self.convs = nn.ModuleList(HeteroConv({r: averaging(size) for r in spec["relations"]}) for _ in options.fanouts)
+        self.hide_nodes = nn.Dropout1d(options.dropout)  # so that no node's class rests on one neighbour, or on itself
         self.dropout, self.head = nn.Dropout(options.dropout), Linear(-1, spec["classes"])
 
     def forward(self, batch: HeteroData) -> Tensor:
         inputs = {kind: batch[kind].get("x", batch[kind].n_id) for kind in self.node_types}
-        nodes = {kind: encode(inputs[kind]) for kind, encode in zip(inputs, self.encoders, strict=True)}
+        nodes = {k: self.hide_nodes(encode(inputs[k])) for k, encode in zip(inputs, self.encoders, strict=True)}
         for conv in self.convs:
             messages = conv({kind: self.dropout(x) for kind, x in nodes.items()}, batch.edge_index_dict)
             nodes = {kind: nn.functional.elu(x + messages.get(kind, 0)) for kind, x in nodes.items()}

@@ -19,6 +19,7 @@ class Options:
     test_data: Path | None = field(default=None, metadata={"help": "a file to test on (else a fifth of --data)"})
     label: str | None = field(default=None, metadata={"help": "the label column: a name, or a number from 0 (last)"})
     header: bool | None = field(default=None, metadata={"help": "whether the first row names the columns (guessed)"})
+    image: tuple[int, ...] = field(default=(), metadata={"help": "channels, height and width, if a row is a picture"})
     hidden: int = 256
     layers: int = 2
     dropout: float = 0.1
@@ -77,6 +78,11 @@ class Model(nn.Module):
         self.mean, self.scale = nn.Buffer(spec["mean"].clone()), nn.Buffer(spec["scale"].clone())
         self.classes, self.noise = spec["classes"], options.noise
         self.layers = nn.Sequential()  # lazy layers learn their input sizes from the data; train.py warms them up
+        if options.image:
+            self.layers.append(nn.Unflatten(1, options.image))
+            for channels in (32, 64):
+                self.layers.extend([nn.LazyConv2d(channels, 3, padding=1), nn.GELU()])
+            self.layers.extend([nn.MaxPool2d(2), nn.Flatten()])
         for _ in range(options.layers):
             self.layers.extend([nn.LazyLinear(options.hidden), nn.GELU(), nn.Dropout(options.dropout)])
         self.layers.append(nn.LazyLinear(len(self.classes)))
