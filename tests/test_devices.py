@@ -1,12 +1,17 @@
 """Choosing a device is a pure function of what torch and the environment report."""
 
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch_geometric.data import Data
 
+from engine.batches import to_device
 from engine.devices import Member, check_precision, choose_device, obstacle, probe_hardware
 from engine.errors import UserError
+from engine.trainer import totals_of
 
 NVIDIA = {"accelerator": "cuda", "count": 4, "backend": "nccl"}
 ONE_EACH = NVIDIA | {"count": 1, "visible": "CUDA_VISIBLE_DEVICES=0", "local_rank": 0}
@@ -91,3 +96,12 @@ def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
 def test_without_an_accelerator_auto_says_so_once_and_cuda_is_refused(start):
     assert start(2, device="auto", epochs=1).succeeded().count("2 rank(s) on cpu over gloo (") == 1
     assert start(2, device="cuda", out="cuda").failed().count("--device cuda cannot be used") == 1
+
+
+def test_any_batch_moves_whole_and_logged_values_follow_the_loss():
+    meta, ones = torch.device("meta"), torch.ones(2, 1)
+    sample = make_dataclass("Sample", ["tensors", "name"])([ones], "text")
+    moved = to_device({"sample": sample, "packed": pack_sequence([ones]), "graph": Data(x=ones)}, meta)
+    assert moved["sample"].tensors[0].is_meta and moved["packed"].data.is_meta and moved["graph"].x.is_meta
+    assert moved["sample"].name == "text" and moved["packed"].batch_sizes.is_cpu
+    assert all(total.is_meta for _, total, _ in totals_of({"loss": ones.to(meta), "count": torch.tensor(3)}))

@@ -234,3 +234,16 @@ def test_tensor_datasets_and_their_subsets_give_the_batches_of_a_list(start, var
     start(2, variant(source % "rows", name="fast"), out="fast", **BASE).succeeded()
     start(1, variant(source % "[rows[i] for i in range(41)]", name="slow"), out="slow", **BASE).succeeded()
     assert_same_run(tmp_path / "fast", tmp_path / "slow")
+
+
+def test_a_bucket_too_large_to_copy_still_brings_the_counters(start, variant, tmp_path):
+    task = variant("""
+        def build_model(options, spec):
+            model = Model(options)
+            model.ballast = nn.Parameter(torch.zeros(2**23))
+            return model
+    """)
+    settings = BASE | {"max_steps": 3, "val_samples": 0}
+    model = plain_loop(recorded_batches(start, tmp_path, **settings), plain_sgd)
+    start(2, task, **settings).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], model.state_dict() | {"ballast": torch.zeros(2**23)})

@@ -121,3 +121,21 @@ def test_calling_an_unreached_layer_later_names_it(start, variant):
 def test_a_model_with_nothing_lazy_gets_no_extra_call(start, tmp_path):
     start(env={"RECORD": tmp_path}, **BASE).succeeded()
     assert len((tmp_path / "seen-0.txt").read_text().split()) == 2 * 53
+
+
+def test_attributes_that_only_one_split_has_are_there_in_its_mode(start, variant):
+    task = variant(
+        """
+        def load_data(options):
+            data = lazy_graphs.load_data(options)
+            for split, graphs in data.items():
+                for graph in graphs:
+                    graph["for_training" if split == "train" else "for_scoring"] = 1.0
+            return data
+        def step(model, batch):
+            assert len(batch.for_training if model.training else batch.for_scoring) == batch.num_graphs
+            return lazy_graphs.step(model, batch)
+    """,
+        base="lazy_graphs",
+    )
+    assert "Done" in start(2, task, oddities=True, **BASE).succeeded()

@@ -49,7 +49,7 @@ def test_text_stays_text_and_an_existing_file_is_kept(start, predict, variant, t
         def predict(model, batch): return {{"=name": [{texts!r}[i] for i in batch], "value": -batch}}
     """)
     start(1, task, epochs=1).succeeded()
-    predict(2, micro_batch_size=3).succeeded()
+    start(2, None, None, "predict.py", [tmp_path / "run" / "best.pt", "--no-augment"], micro_batch_size=3).succeeded()
     rows = read(tmp_path / "predictions.csv")
     assert [row["'=name"] for row in rows] == ["'" + text for text in texts[:5]] + texts[5:]
     assert [int(row["value"]) for row in rows] == [-n for n in range(8)]
@@ -88,3 +88,16 @@ def test_a_lazy_layer_that_resets_on_its_first_call_keeps_the_loaded_weights(sta
 def test_inputs_and_tasks_that_do_not_fit_are_named(start, predict, variant, tmp_path, source, message):
     start(1, variant(source, base="lazy_graphs"), epochs=1).succeeded()
     assert message in predict().failed() and not (tmp_path / "predictions.csv").exists()
+
+
+def test_a_slow_write_is_not_a_stall(start, predict, variant, tmp_path):
+    task = variant("""
+        import csv
+        writer = csv.writer
+        csv.writer = lambda file: time.sleep(4) or writer(file)
+        def load_inputs(options, spec): return [1, 2, 3]
+        def predict(model, batch): return batch
+    """)
+    start(1, task, epochs=1).succeeded()
+    predict(2, timeout=2).succeeded()
+    assert len(read(tmp_path / "predictions.csv")) == 3

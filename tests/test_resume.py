@@ -134,8 +134,9 @@ def test_each_launch_without_out_dir_gets_a_new_folder_unless_slurm_requeued_it(
     assert "from step 0" in start(out=None, env={"SLURM_JOB_ID": 8, "SLURM_RESTART_COUNT": 1}, **NOISY).succeeded()
 
 
-def test_the_runs_own_config_resumes_it(start, unbroken, tmp_path):
-    start(2, env={"FAULT": "1 train 7 SIGTERM"}, **NOISY).failed()
+def test_the_runs_own_config_resumes_it(start, variant, unbroken, tmp_path):
+    task = variant("@dataclass\nclass Options(toy.Options):\n    whole_number: float = 1")
+    start(2, task, env={"FAULT": "1 train 7 SIGTERM"}, **NOISY).failed()
     start(3, task=None, out=None, config=tmp_path / "run" / "config.yaml").succeeded()
     assert_same_run(tmp_path / "run", unbroken)
 

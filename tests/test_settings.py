@@ -18,6 +18,9 @@ class Options:
     act: Literal["relu", "none"] = "relu"
     limit: None | float = 1.0
     no_bias: bool = False
+    bare: tuple = (64, 32)
+    pair: tuple[str, int] = ("a", 1)
+    table: dict = field(default_factory=lambda: {"a": 1})
 load_data = build_model = step = print
 """
 
@@ -43,6 +46,7 @@ def read(tmp_path):
         ("\ufeffepochs: 3\r\n\r\n# note\r\ndrop_last: Yes  # why\r\n", [], {"epochs": 3, "drop_last": True}),
         ("epochs: 3\nname: é".encode("utf-16"), [], {"epochs": 3, "name": "é"}),
         ("", [], {"epochs": 10}),
+        ("bare: 64", ["--pair", "b", "3"], {"bare": [64], "pair": ["b", 3]}),
         ("---\n# nothing\n", [], {"epochs": 10}),
         ("epochs: 3\ndrop_last: true", ["--epochs=4", "--no-drop-last"], {"epochs": 4, "drop_last": False}),
         (
@@ -109,7 +113,12 @@ def test_mistakes_are_named(read, text, argv, message):
         ("def load_data(options): return {'train': torch.utils.data.DataLoader([1])}", "is a DataLoader"),
         ("def load_data(options): return {'train': [1], 'val': []}", "The val data is empty"),
         ("def load_data(options): return {'train': [1], 'valid': [1]}", "not ['train', 'valid']"),
-        ("def describe(data): return {'classes': np.arange(3)}", "describe must return plain values"),
+        ("def describe(data): return {'classes': np.arange(3)}", "in what describe returns"),
+        (
+            "def build_optimizer(model, config): return torch.optim.SGD(model.parameters(), weight_decay=np.float64(0))",
+            "optimizer's state",
+        ),
+        ("def build_model(options, spec): return nn.Embedding(2, 2, sparse=True)", "sparse=False"),
         ("def build_model(options, spec): pass", "not NoneType"),
         ("def build_model(options, spec): return nn.ReLU()", "no parameter to train"),
         ("def sample_weights(data): return [1, 2]", "must return 53 finite weights"),

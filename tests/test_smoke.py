@@ -90,7 +90,7 @@ CORRECT = {
     "a contrastive loss with weighted draws and repeated samples": (
         """
         def load_data(options):
-            few = list(Samples(0, 6, False).x)
+            few = list(torch.arange(6.0)[None].T)  # with a stride, as a column from pandas has
             return {"train": few * 9, "val": few}
         def sample_weights(data): return [1, 2] * 27
         def build_model(options, spec): return nn.Sequential(nn.Flatten(), nn.LazyLinear(4))

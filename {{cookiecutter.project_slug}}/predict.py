@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         output = convert("output", flags.pop("output"), Path) if "output" in flags else None
         world.join(flags.get("device", "auto"), convert("timeout", flags.get("timeout", Config.timeout), float))
         checkpoint = read_checkpoint(Path(argv[0]), world)
-        task, config, options = read_settings(stored_settings(checkpoint) | flags, home=None)
+        stored = {name: value for name, value in stored_settings(checkpoint).items() if f"no_{name}" not in flags}
+        task, config, options = read_settings(stored | flags, home=None)
         check_precision(config.precision, world.device)
         if score:
             return score_splits(task, config, options, checkpoint, world)
@@ -110,8 +111,9 @@ def predict_rows(
         micro.number: columns_of(result, micro.size) for micro, result in run_split(model, task.predict, loader, config)
     }
     shares = world.gather(json.dumps(list(mine.items()), default=str))
-    parts = sorted((item for share in shares for item in json.loads(share)), key=lambda item: item[0])
-    return [dict(zip(columns, row, strict=True)) for _, columns in parts for row in zip(*columns.values(), strict=True)]
+    with world.watchdog.patience("joining the predictions"):
+        parts = sorted((item for share in shares for item in json.loads(share)), key=lambda item: item[0])
+        return [dict(zip(part, row, strict=True)) for _, part in parts for row in zip(*part.values(), strict=True)]
 
 
 def columns_of(result: Any, size: int) -> dict[str, list[Any]]:

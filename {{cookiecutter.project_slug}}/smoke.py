@@ -138,7 +138,14 @@ def identity(value: Any) -> str:
     digest = hashlib.sha1()
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
-            leaf = leaf.detach().to_dense().contiguous().flatten().view(torch.uint8).numpy()
+            leaf = (
+                leaf.detach()
+                .to_dense()
+                .flatten()
+                .clone(memory_format=torch.contiguous_format)
+                .view(torch.uint8)
+                .numpy()
+            )
         known = isinstance(leaf, int | float | str | bytes)
         digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else ascii(leaf if known else None).encode())
     return digest.hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from dataclasses import fields
 from pathlib import Path
@@ -25,7 +26,8 @@ Facts = dict[str, Any]
 def setting_facts(config: Config, options: Any) -> Facts:
     """Paths are left out: files may move, and their content shows in the data's fingerprint."""
     paths = [name for name, value in (vars(config) | vars(options)).items() if isinstance(value, Path)]
-    return {name: "a path" if name in paths else repr(value) for name, value in plain_settings(config, options).items()}
+    texts = {name: re.sub(r"\.0\b(?!')", "", repr(value)) for name, value in plain_settings(config, options).items()}
+    return texts | dict.fromkeys(paths, "a path")
 
 
 def digest(value: Any) -> tuple[int, float, float, int]:

@@ -6,7 +6,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +75,14 @@ class Fetcher(Dataset[MicroBatch]):
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    return pytree.tree_map(lambda item: item.to(device, non_blocking=True) if hasattr(item, "to") else item, batch)
+    def move(item: Any) -> Any:
+        if hasattr(item, "to"):  # MPS has no pinned memory, and would copy from a tensor that is already freed
+            return item.to(device, non_blocking=device.type != "mps")
+        if is_dataclass(item) and not isinstance(item, type):
+            return replace(item, **{f.name: to_device(getattr(item, f.name), device) for f in fields(item) if f.init})
+        return item
+
+    return batch if device.type == "cpu" else pytree.tree_map(move, batch, is_leaf=lambda item: hasattr(item, "to"))
 
 
 class Loader:

@@ -18,7 +18,7 @@ import yaml
 from engine.errors import UserError
 from engine.seeds import seed_for
 from engine.settings import Config
-from engine.world import World, encode
+from engine.world import World, encode, reloaded
 
 if sys.platform != "win32":
     import fcntl
@@ -101,9 +101,11 @@ class RunFolder:
         self.locked = True
 
     def save(self, checkpoint: dict[str, Any], best: bool) -> None:
+        content, progress = encode({"format": CHECKPOINT_FORMAT, **checkpoint}), checkpoint["progress"]
+        if not self.settings_written:  # the first save of this launch
+            reloaded(content, "the model's or optimizer's state")
         if not self.locked:
             self.claim(fresh=True)
-        content, progress = encode({"format": CHECKPOINT_FORMAT, **checkpoint}), checkpoint["progress"]
         if best:  # first, so that last.pt never speaks of a best that is not on disk
             write_whole(self.path / "best.pt", content)
         write_whole(self.path / "last.pt", content)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +27,7 @@ from engine.schema import (
 from engine.seeds import next_draws, reseed
 from engine.settings import Config
 from engine.task import Task
-from engine.world import World, decode, encode
+from engine.world import World, encode, reloaded
 
 
 @dataclass
@@ -65,12 +64,7 @@ def load_data(task: Task, options: Any, seed: int, world: World) -> tuple[dict[s
             check_dataset(name, dataset)
         reseed(seed, "describe")
         spec = task.describe(data)
-    try:
-        return data, decode(encode(spec))
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise UserError(
-            "describe must return plain values, which checkpoints can hold. Use .tolist() or int()."
-        ) from None
+    return data, reloaded(encode(spec), "what describe returns")
 
 
 def check_dataset(name: str, dataset: Any) -> None:

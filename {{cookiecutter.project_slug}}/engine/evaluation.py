@@ -25,7 +25,8 @@ def run_split(
 ) -> Iterator[tuple[MicroBatch, Any]]:
     world = loader.world
     for buffer in model.buffers() if world.size > 1 else []:
-        dist.broadcast(buffer, 0)  # running statistics are rank 0's
+        dist.broadcast(shared := buffer.contiguous(), 0)  # running statistics are rank 0's
+        buffer.copy_(shared)
     model.eval()
     for micro in loader:
         if world.watchdog.stop:

@@ -131,11 +131,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def fill(cls: Any, given: dict[str, Any]) -> Any:
     values, types = {}, get_type_hints(cls)
     for f in fields(cls):
-        if f.name in given:
-            value = values[f.name] = convert(f.name, given[f.name], types[f.name])
+        default, kind = f.default if f.default_factory is MISSING else f.default_factory(), types[f.name]
+        if kind in (list, tuple):  # with no item type given, the default shows it
+            kind = kind[type(default[0]) if isinstance(default, kind) and default else str]
+        if f.name in given and given[f.name] != str(default):  # a default of any type survives being stored as text
+            value = values[f.name] = convert(f.name, given[f.name], kind)
             if isinstance(value, int | float) and value < f.metadata.get("least", -math.inf):
                 raise UserError(f"--{f.name.replace('_', '-')} must be at least {f.metadata['least']}, not {value}.")
-        elif f.default is MISSING and f.default_factory is MISSING:
+        elif default is MISSING:
             raise UserError(f"The task needs --{f.name.replace('_', '-')}, which has no default.")
     return cls(**values)
 
@@ -147,7 +150,9 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         blank = value == "" and name not in ("task", "out_dir")  # an unset shell variable must not mean the default
         return None if blank or str(value).lower() in ("~", "null", "none") else convert(name, value, kind)
     if origin in (list, tuple):
-        return origin(convert(name, item, inner[0]) for item in (value if isinstance(value, list) else [value]))
+        items = value if isinstance(value, list) else [value]
+        kinds = inner if len(inner) == len(items) and ... not in inner else inner[:1] * len(items)
+        return origin(convert(name, item, kind) for item, kind in zip(items, kinds, strict=True))
     try:
         if kind is bool:
             return BOOLEANS[str(value).lower()]
@@ -168,6 +173,6 @@ def plain_settings(config: Config, options: Any) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
-        return value if isinstance(value, int | float | None) else str(value)
+        return value if isinstance(value, int | float | None) else str(getattr(value, "value", value))
 
     return {f.name: plain(getattr(group, f.name)) for group in (config, options) for f in fields(group)}

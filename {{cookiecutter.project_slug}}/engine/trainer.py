@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.batches import MicroBatch
+from engine.batches import MicroBatch, to_device
 from engine.devices import autocast
 from engine.errors import UserError
 from engine.progress import Plan, Progress, Sums, add_sums
@@ -41,8 +41,10 @@ def totals_of(outputs: Any) -> Totals:
         raise UserError(f"step's \"weight\" has shape {list(weight.shape)}; give it the loss's, {list(loss.shape)}.")
     count = loss.numel() if weight is None else weight.detach().sum(dtype=torch.float32)
     totals: Totals = [("loss", loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)), count)]
-    logged = (name for name in outputs if name not in ("loss", "weight") and not name.startswith("_"))
-    return totals + [(name, outputs[name].detach().sum(dtype=torch.float32), outputs[name].numel()) for name in logged]
+    for name, value in outputs.items():
+        if name not in ("loss", "weight") and not name.startswith("_"):
+            totals.append((name, to_device(value.detach().sum(dtype=torch.float32), loss.device), value.numel()))
+    return totals
 
 
 def read_back(totals: Totals, prefix: str, *more: Tensor) -> tuple[dict[str, list[float]], list[float]]:
@@ -81,15 +83,16 @@ class Anchor(torch.autograd.Function):
 def sum_bucket(tally: Any, bucket: Any) -> Any:
     """DDP's all-reduce. The last bucket also carries the step's counters, and which parameters each rank used."""
     gradients = bucket.buffer()
+    carried = gradients if bucket.is_last() and len(gradients) < 2**23 else gradients[:0]  # carrying takes a copy
+    if len(carried) == 0:
+        tally.pending.append(dist.all_reduce(gradients, async_op=True))
     if bucket.is_last():
         used = torch.tensor([parameter.grad is not None for parameter in tally.parameters], dtype=torch.float32)
-        dist.all_reduce(packet := torch.cat([gradients, tally.values, used.to(gradients.device, non_blocking=True)]))
-        gradients.copy_(packet[: len(gradients)])
-        tally.values = packet[len(gradients) :]
+        dist.all_reduce(packet := torch.cat([carried, tally.values, to_device(used, gradients.device)]))
+        carried.copy_(packet[: len(carried)])
+        tally.values = packet[len(carried) :]
         while tally.pending:
             tally.pending.pop().wait()
-    else:
-        tally.pending.append(dist.all_reduce(gradients, async_op=True))
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(gradients)  # DDP reads no bucket before the last is done
     return done
@@ -106,7 +109,11 @@ def build_optimizer(model: nn.Module, task: Task, config: Config, options: Any) 
     return adam(parameters, config.lr, weight_decay=config.weight_decay, fused=fused or None)
 
 
-def check_sync_batchnorm(model: nn.Module, config: Config, world: World) -> None:
+def check_model(model: nn.Module, config: Config, world: World) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("The model has no parameter to train. Keep its layers in attributes or in nn.ModuleDict.")
+    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in model.modules()):
+        raise UserError("Sparse gradients are not supported. Make the embeddings with sparse=False.")
     if world.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         parts = math.ceil(config.batch_size / (config.micro_batch_size or 1))
         if world.device.type == "cpu" or parts % world.size or not config.drop_last:
@@ -122,9 +129,7 @@ class Trainer:
     ) -> None:
         self.config, self.plan, self.progress, self.world = plan.config, plan, progress, world
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not self.parameters:
-            raise UserError("The model has no parameter to train. Keep its layers in attributes or in nn.ModuleDict.")
-        check_sync_batchnorm(model, self.config, world)
+        check_model(model, self.config, world)
         self.optimizer = build_optimizer(model, task, self.config, options)
         self.base_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.totals: Totals = []
@@ -133,7 +138,7 @@ class Trainer:
         self.module: Any = StepModule(
             model, torch.compile(task.step) if self.config.compile else task.step, world.device
         )
-        if world.connected:
+        if world.uses_ddp:
             self.module = DistributedDataParallel(self.module, gradient_as_bucket_view=True)
             self.module.register_comm_hook(self.tally, lambda tally, bucket: sum_bucket(tally, bucket))
             # DDP must go before the group does, or it waits for gloo's threads while holding the lock that they need.
@@ -148,7 +153,7 @@ class Trainer:
         config, world = self.config, self.world
         last = micro.number + world.size >= micro.parts
         reseed(config.seed, "compute", micro.step, micro.number, device=world.device)
-        with self.module.no_sync() if world.connected and not last else nullcontext():
+        with self.module.no_sync() if world.uses_ddp and not last else nullcontext():
             with autocast(config.precision, world.device):
                 totals = totals_of(self.module(micro))
             self.totals += totals

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -32,18 +32,17 @@ def lazy_names(model: nn.Module) -> list[str]:
     return [name for name, tensor in named_tensors(model).items() if is_lazy(tensor)]
 
 
-def warm_up_batches(splits: dict[str, Split], size: int) -> Iterator[Any]:
-    """First a batch in which every node type and relation has a member, since some layers fail on an empty one."""
-    if graphs := [split.dataset[index] for split in splits.values() for index in split.cover]:
-        first, *others = [split.schema for split in splits.values() if split.schema]
-        shared = {key: {n: k for n, k in first[key].items() if all(n in o[key] for o in others)} for key in first}
-        yield collate_graphs(graphs * (2 if len(graphs) == 1 else 1), shared)
-    for split in splits.values():
-        indices = torch.linspace(
-            0, len(split.dataset) - 1, min(len(split.dataset), WARM_UP_SAMPLES), dtype=torch.float64
-        )
-        for part in indices.round().long().tensor_split(-(-len(indices) // size)):
-            yield split.fetch(part.tolist())
+def warm_up_batches(splits: dict[str, Split], size: int) -> Iterator[tuple[Any, bool]]:
+    """Batches, each with its mode. In the first, every type has a member, since some layers fail on an empty one."""
+    modes = {name: (True, False) if len(splits) == 1 else (name == "train",) for name in splits}
+    for name, split in splits.items():
+        alike = [other for other in splits.values() if other.schema == split.schema]  # in their attributes
+        if graphs := [other.dataset[index] for other in alike for index in other.cover]:
+            yield from ((collate_graphs([*graphs, graphs[0]], split.schema), mode) for mode in modes[name])
+    for name, split in splits.items():
+        count = min(len(split.dataset), WARM_UP_SAMPLES)
+        for part in (torch.arange(count) * len(split.dataset) // count).tensor_split(math.ceil(count / size)):
+            yield from ((split.fetch(part.tolist()), mode) for mode in modes[name])
 
 
 @torch.no_grad()
@@ -57,15 +56,12 @@ def warm_up(model: nn.Module, step: Callable[..., Any], splits: dict[str, Split]
                 seed_layer = partial(lambda name, *_: reseed(config.seed, "layer", name, device=world.device), name)
                 hooks.enter_context(module.register_forward_pre_hook(seed_layer, prepend=True))
         reseed(config.seed, "warm-up")
-        for batch in warm_up_batches(splits, config.micro_batch_size or config.batch_size):
-            for training in (True, False):
-                world.watchdog.beat("warming up lazy layers")
-                model.train(training)
-                for module in model.modules():
-                    module.training &= not hasattr(module, "track_running_stats")  # BatchNorm and its kin
-                step(model, to_device(copy.deepcopy(batch), world.device))
-                if not lazy_names(model):
-                    break
+        for batch, training in warm_up_batches(splits, config.micro_batch_size or config.batch_size):
+            world.watchdog.beat("warming up lazy layers")
+            model.train(training)
+            for module in model.modules():
+                module.training &= not hasattr(module, "track_running_stats")  # BatchNorm and its kin
+            step(model, to_device(batch, world.device))
             if not lazy_names(model):
                 break
     for name, before in buffers.items():

@@ -6,6 +6,8 @@ import atexit
 import faulthandler
 import io
 import os
+import pickle
+import re
 import signal
 import socket
 import sys
@@ -63,6 +65,7 @@ class World:
         self.device = choose_device(device, me, members)
         neighbours = [m.rank for m in members if (m.host, m.ip) == (me.host, me.ip)]
         self.first_on_host = neighbours[0] == self.rank
+        self.uses_ddp = self.connected and (self.device.type == "cpu" or bool(me.backend))  # MPS has none
         tune_process(self.device, len(neighbours))
         backend = "gloo"
         if self.device.type != "cpu":
@@ -85,6 +88,7 @@ class World:
             message = f"{PEER_LOST}\n  ({str(error)[:200].splitlines()[0]})" if lost else explain(error)
             self.watchdog.fail(message, census=lost)
         if self.connected:
+            self.barrier()  # still watched, since rank 0 may be slow to write its last file
             self.watchdog.hung_up.set()  # before rank 0 can leave, and take the store with it
             self.watchdog.listener.join()
             self.barrier()
@@ -142,6 +146,14 @@ def encode(value: Any) -> memoryview:
 
 def decode(data: Any) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def reloaded(data: Any, what: str) -> Any:
+    try:
+        return decode(data)
+    except pickle.UnpicklingError as error:
+        found = " ".join(re.findall(r"GLOBAL (\S+)", str(error))[:1])
+        raise UserError(f"A checkpoint cannot hold {found} in {what}. Use tensors, float() or .tolist().") from None
 
 
 def transfer(move: Any, value: Any, sending: bool) -> Any:

@@ -1,0 +1,77 @@
+"""The docs say what the code does."""
+
+import os
+import re
+import shlex
+import sys
+from dataclasses import fields
+
+import pytest
+from conftest import generate
+from processes import EXAMPLES, ROOT, Job, command
+
+from engine.settings import Config
+from engine.task import Task
+
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.parent != ROOT and blocks(p, "sh")], ids=lambda page: page.name)
+def test_the_shell_commands_of_a_page_run_in_a_generated_project(page, tmp_path):
+    project = generate(tmp_path, task="tensor")
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if program == "python":
+            Job(project / words[0], words[1:], [{}], project).succeeded()
+        else:
+            path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+            command(program, *words, cwd=project, env={"PATH": path, "MAKEFLAGS": ""})
+
+
+def test_the_readmes_commands_are_targets_of_the_makefiles():
+    targets = re.findall(r"^make (\w+)", "".join(blocks(ROOT / "README.md", "sh")), re.MULTILINE)
+    assert targets == ["demo", "test", "smoke"]
+    assert (
+        "train PYTHON"
+        in command("make", "--dry-run", "--old-file=.venv/ready", "MAKE=true", *targets[:2], cwd=ROOT).stdout
+    )
+
+
+def test_the_settings_table_is_the_codes():
+    rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \| (.*?)(?:: `.*)? \| (yes|) \|$", page("settings.md"), re.MULTILINE)
+    assert rows == [
+        (f.name.replace("_", "-"), str(f.default).lower(), f.metadata["help"], "yes" * f.metadata["free"])
+        for f in fields(Config)
+    ]
+
+
+def test_every_name_of_a_task_is_documented_in_both_manuals():
+    for text in (page("tasks.md"), (EXAMPLES.parent / "README.md").read_text()):
+        assert [f.name for f in fields(Task) if f"`{f.name}" not in text] == []
+
+
+def test_python_in_the_docs_is_from_recipes_that_are_tested():
+    recipes = "".join(path.read_text() for path in (ROOT / "docs" / "recipes").glob("*.py"))
+    shown = [block for each in PAGES for block in blocks(each, "python")]
+    assert shown and [block for block in shown if block not in recipes] == []
+
+
+def test_the_messages_in_troubleshooting_are_the_engines(project):
+    cells = re.findall(r"^\| (`.*?`) \|", page("troubleshooting.md"), re.MULTILINE)
+    texts, source = re.findall("`(.*?)`", " ".join(cells)), (project / "train.py").read_text()
+    assert len(texts) > 15 and [text for text in texts if text not in source] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
