@@ -74,7 +74,7 @@ class Job:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
 
-    def wait(self, timeout=60):
+    def wait(self, timeout=45):
         deadline = time.monotonic() + timeout
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))

@@ -75,7 +75,7 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
     "answers, message",
     [
         ({"project_slug": "../up"}, "project_slug '../up'"),
-        ({"project_name": "!!!"}, "project_slug ''"),
+        ({"project_slug": "my project"}, "project_slug 'my project'"),
         ({"project_name": "a\nb"}, "one line"),
     ],
 )

@@ -34,9 +34,12 @@ def warm_then_cosine(optimizer):
             {"scheduler": lambda o: lr_scheduler.StepLR(o, 5, 0.5)},
         ),
         ({"clip_norm": 0.5}, {"clip": 0.5}),
-        ({"optimizer": "adamw", "lr": 0.01}, {"optimizer": lambda m: torch.optim.AdamW(m.parameters(), 0.01)}),
         (
-            {"optimizer": "adam", "lr": 0.01},
+            {"optimizer": "adamw", "lr": 0.01, "momentum": 0},
+            {"optimizer": lambda m: torch.optim.AdamW(m.parameters(), 0.01)},
+        ),
+        (
+            {"optimizer": "adam", "lr": 0.01, "momentum": 0},
             {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.01, weight_decay=0.01)},
         ),
     ],

@@ -12,19 +12,18 @@ need = $(PY) -c "import importlib.metadata as m, re, sys; \
 	print(*[r for r in sys.argv[1:] if re.split('[^a-z0-9-]', re.sub('_', '-', r.lower()))[0] not in have])" \
 	$(foreach package,$(1),'$(package)') | { read absent; test -z "$$absent" || $(PY) -m pip install $$absent; }
 
-.PHONY: help setup train smoke doctor test lint
+.PHONY: help setup venv train smoke doctor test lint
 
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1	\2/p' Makefile
 
-setup: $(if $(filter .venv/%,$(PY)),.venv/ready) ## install what is missing; the other targets do this first
+setup: $(if $(call has,$(PY)),,venv) ## install what is missing; the other targets do this first
 	@$(call need,$(REQUIRED))
 
-.venv/ready:
-	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 10) and 'This project needs Python 3.10 or newer.')"
-	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -r requirements.txt -c constraints.txt
-	@touch $@
+venv:
+	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 10) else 'This needs Python 3.10 or newer.')"
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install -r requirements.txt -c constraints.txt
 
 train: setup ## train on every accelerator, or one CPU process: make train NPROC=2 ARGS="--epochs 5"
 	$(PY) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(NPROC) train.py $(ARGS)

@@ -22,7 +22,7 @@ from torch import nn
 from engine.batches import Loader, to_device
 from engine.checkpoints import read_checkpoint
 from engine.data import Split, check_dataset, load_data, make_splits
-from engine.devices import check_precision
+from engine.devices import autocast, check_precision
 from engine.errors import UserError
 from engine.evaluation import evaluate, run_split
 from engine.seeds import reseed
@@ -72,8 +72,12 @@ def restore_model(task: Task, options: Any, checkpoint: Any, call: Any, split: S
         model = task.build_model(options, checkpoint["spec"]).to(world.device).eval()
         was_lazy = lazy_names(model)
         load_weights(model, checkpoint)
+        for module in model.modules():  # torch's lazy norm layers learn their width only if they are not loaded first
+            if getattr(module, "num_features", None) == 0 and getattr(module, "weight", None) is not None:
+                vars(module)["num_features"] = len(module.get_parameter("weight"))
         if was_lazy:  # a lazy layer may reset itself on its first call, so get that over with and load again
-            call(model, to_device(split.fetch([0, 0]), world.device))
+            with autocast(checkpoint["settings"]["precision"], world.device):
+                call(model, to_device(split.fetch([0, 0]), world.device))
             load_weights(model, checkpoint)
     return model
 

@@ -405,6 +405,7 @@ def main() -> None:
         del os.environ[name]  # inside a job too, this process is on its own
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="smoke-") as folder:
+        tempfile.tempdir = os.environ["TMPDIR"] = folder  # torchrun and PyG leave files there
         checks = Checks(Path(folder))
         order = [checks.lazy_parameters, checks.separate_splits, checks.each_sample_once, checks.same_result]
         for check in [*order, checks.resume, checks.checkpoint, checks.learning]:

@@ -20,7 +20,7 @@ from engine.checkpoints import read_checkpoint
 from engine.errors import Stopped
 from engine.evaluation import evaluate
 from engine.progress import judge_row
-from engine.run import Run, log_row, prepare, save
+from engine.run import Run, is_finished, log_row, prepare, save, save_and_stop
 from engine.settings import read_flags, read_settings
 from engine.world import World
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         task, config, options = read_settings(flags, home=Path(__file__).parent)
         world.join(config.device, config.timeout)
         run = prepare(task, config, options, world)
-        if run.plan.is_over(run.progress) and run.folder.logged_rows() >= run.rows_when_finished():
+        if is_finished(run):
             early = run.progress.step < run.plan.total_steps
             why = "It stopped early, by --patience." if early else "Raise --epochs or --max-steps to extend it."
             return world.say(f"The run in {config.out_dir} is finished. {why}")
@@ -60,25 +60,21 @@ def train(run: Run) -> None:
 
 
 def validate_and_save(run: Run) -> None:
-    plan, progress, step, stop = run.plan, run.progress, run.progress.step, run.trainer.stop
-    row_due = (plan.logs_at(step) or step == plan.total_steps) and step not in [r["step"] for r in progress.rows[-1:]]
-    every = run.config.checkpoint_every
-    if stop or step == 1 or (every and step % every == 0 and not row_due):  # step 1 shows early that saving works
+    """Do what is due after this step. A stop comes before validation, which the resumed run then catches up on."""
+    step, every, has_val = run.progress.step, run.config.checkpoint_every, "val" in run.loaders
+    row_due = run.plan.needs_row(run.progress)
+    if run.trainer.stop:
+        save_and_stop(run)
+    if step == 1 or (every and step % every == 0 and not row_due):  # step 1 shows early that saving works
         save(run)
-    if row_due and not stop:
-        judged = plan.validates_at(step) or step == plan.total_steps or "val" not in run.loaders
-        scores = (
-            evaluate(run.model, run.task, run.loaders["val"], run.config) if judged and "val" in run.loaders else {}
-        )
+    if row_due:
+        validates = has_val and (run.plan.validates_at(step) or step == run.plan.total_steps)
+        scores = evaluate(run.model, run.task, run.loaders["val"], run.config) if validates else {}
         if scores is None:
-            stop = True
-            save(run)
-        else:
-            row = log_row(run, scores)
-            save(run, best=judged and judge_row(row, progress, run.config, has_val="val" in run.loaders))
-            run.reporter.row(row)
-    if stop:
-        raise Stopped(f"Stopped and saved at step {step}. To resume, rerun with --out-dir {run.folder.path}")
+            save_and_stop(run)
+        row = log_row(run, scores)
+        save(run, best=(validates or not has_val) and judge_row(row, run.progress, run.config, has_val))
+        run.reporter.row(row)
 
 
 def test(run: Run) -> None:

@@ -40,6 +40,10 @@ class Plan:
     def logs_at(self, step: int) -> bool:
         return step % self.epoch_steps == 0 or self.validates_at(step)
 
+    def needs_row(self, progress: Progress) -> bool:
+        logged = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
+        return not logged and (self.logs_at(progress.step) or progress.step == self.total_steps)
+
     def is_over(self, progress: Progress) -> bool:
         return progress.step >= self.total_steps or progress.stale >= (self.config.patience or math.inf)
 

@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from engine.devices import Member
@@ -100,7 +101,8 @@ def open_store(place: Place, me: Member, timeout: float, beat: Callable[[str], N
         except OSError as error:
             advice = "Another job, or a second rank 0, has that port. Choose another MASTER_PORT, and use one launcher."
             raise UserError(f"Rank 0 cannot listen at {where}: {error.strerror}.\n{advice}") from None
-        server = dist.TCPStore(LOOPBACK, place.port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+        libuv = torch.__version__ >= "2.8" and os.name == "posix"  # before that, it could not take over a socket
+        server = dist.TCPStore(LOOPBACK, place.port, None, True, master_listen_fd=listener, use_libuv=libuv)
     advice = "Check that rank 0 started, that MASTER_ADDR names its host, and that no firewall closes MASTER_PORT."
     for _ in waiting(timeout, lambda: f"rank {me.rank} cannot reach rank 0 at {where} ({errors[-1]})", advice, beat):
         try:
@@ -114,7 +116,9 @@ def open_store(place: Place, me: Member, timeout: float, beat: Callable[[str], N
 
 
 def store_client(place: Place, timeout: float) -> dist.Store:
-    return dist.TCPStore(place.address, place.port, timeout=timedelta(seconds=timeout + 60))  # the watchdog acts first
+    return dist.TCPStore(
+        place.address, place.port, timeout=timedelta(seconds=min(timeout + 60, 1e6))
+    )  # the watchdog acts first
 
 
 def roll_call(

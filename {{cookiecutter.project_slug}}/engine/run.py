@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from engine.batches import Loader
 from engine.checkpoints import RunFolder, read_checkpoint
 from engine.data import Split, load_data, make_splits
 from engine.devices import check_precision
-from engine.errors import UserError
+from engine.errors import Stopped, UserError
 from engine.progress import Plan, Progress, add_sums, means
 from engine.reporting import Reporter
 from engine.seeds import reseed
@@ -38,10 +38,6 @@ class Run:
     folder: RunFolder
     reporter: Reporter
     constants: dict[str, Any]  # what every checkpoint of this launch holds
-
-    def rows_when_finished(self) -> int:
-        rows = self.progress.rows
-        return len(rows) + ("test" in self.loaders) if rows and rows[-1]["step"] == self.progress.step else 2**62
 
 
 def prepare(task: Task, config: Config, options: Any, world: World) -> Run:
@@ -147,8 +143,9 @@ def pool_sums(run: Run) -> None:
 def log_row(run: Run, scores: dict[str, float]) -> dict[str, Any]:
     plan, progress = run.plan, run.progress
     pool_sums(run)
+    figures = means(progress.sums) | {"train/lr": run.trainer.optimizer.param_groups[0]["lr"]} | scores
     row = {"epoch": math.ceil(progress.step / plan.epoch_steps), "step": progress.step}
-    row |= run.world.share(scores | means(progress.sums) | {"train/lr": run.trainer.optimizer.param_groups[0]["lr"]})
+    row |= run.world.share(dict(sorted(figures.items(), key=lambda item: item[0].startswith("time/"))))
     # A row that only marked the end of a run gives way when the run is extended, unless its weights are the best.
     progress.rows = [r for r in progress.rows if plan.logs_at(r["step"]) or r["step"] == progress.best_step] + [row]
     if plan.logs_at(progress.step):
@@ -162,3 +159,14 @@ def save(run: Run, best: bool = False) -> None:
         with run.world.watchdog.patience("saving"):
             state = {"model": run.model.state_dict(), "optimizer": run.trainer.optimizer.state_dict()}
             run.folder.save({**state, "progress": vars(run.progress), **run.constants}, best)
+
+
+def save_and_stop(run: Run) -> NoReturn:
+    save(run)
+    raise Stopped(f"Stopped and saved at step {run.progress.step}. To resume, rerun with --out-dir {run.folder.path}")
+
+
+def is_finished(run: Run) -> bool:
+    """Only the log can tell whether the test is done, since testing never changes last.pt."""
+    trained = run.plan.is_over(run.progress) and not run.plan.needs_row(run.progress)
+    return trained and run.folder.logged_rows() >= len(run.progress.rows) + ("test" in run.loaders)

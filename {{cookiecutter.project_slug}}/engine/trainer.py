@@ -209,8 +209,9 @@ class Trainer:
         return loss / count if count else math.nan, self.base_rates[0] * factor
 
     def refuse_non_finite(self, own_loss: float) -> None:
-        ranks = self.world.share([r for r, loss in enumerate(self.world.gather(own_loss)) if not math.isfinite(loss)])
-        what = f"loss on rank {', '.join(map(str, ranks))}" if ranks else "gradient"
+        if math.isfinite(own_loss):
+            self.world.barrier()  # if another rank's loss is to blame, let that rank say so
+        what = "gradient" if math.isfinite(own_loss) else f"loss on rank {self.world.rank}"
         raise UserError(
             f"The {what} is not finite in step {self.progress.step + 1}. No checkpoint has seen it. "
             "Look for bad samples, log(0) or sqrt(0), or try a lower --lr."

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from engine.batches import to_device
 from engine.data import Split
+from engine.devices import autocast
 from engine.errors import UserError
 from engine.schema import collate_graphs
 from engine.seeds import reseed
@@ -61,7 +62,8 @@ def warm_up(model: nn.Module, step: Callable[..., Any], splits: dict[str, Split]
             model.train(training)
             for module in model.modules():
                 module.training &= not hasattr(module, "track_running_stats")  # BatchNorm and its kin
-            step(model, to_device(batch, world.device))
+            with autocast(config.precision, world.device):
+                step(model, to_device(batch, world.device))
             if not lazy_names(model):
                 break
     for name, before in buffers.items():

@@ -37,6 +37,7 @@ class World:
     def __init__(self) -> None:
         self.place, self.started, self.cleanup = Place(), time.monotonic(), ExitStack()
         self.rank, self.size, self.connected = 0, 1, False
+        self.barriers: list[Any] = []
         self.job = os.environ.get("SLURM_JOB_ID") or uuid.uuid4().hex  # stays the same when the job is restarted
         self.restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
@@ -91,6 +92,7 @@ class World:
             self.barrier()  # still watched, since rank 0 may be slow to write its last file
             self.watchdog.hung_up.set()  # before rank 0 can leave, and take the store with it
             self.watchdog.listener.join()
+            time.sleep(0.02)  # for gloo's threads to let go of earlier collectives
             self.barrier()
         self.cleanup.close()
         if isinstance(error, Stopped):
@@ -123,7 +125,9 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.all_reduce(torch.zeros(1))
+            # The handle is kept: a gloo thread that frees one needs the interpreter lock, and can deadlock the exit.
+            self.barriers.append(dist.all_reduce(torch.zeros(1), async_op=True))
+            self.barriers[-1].wait()
 
     def share(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""

@@ -23,7 +23,7 @@ class Options:
     hidden: int = 256
     layers: int = 2
     dropout: float = 0.1
-    noise: float = field(default=0.3, metadata={"help": "added to the standardised features in training"})
+    noise: float = field(default=0.1, metadata={"help": "added to the standardised features in training"})
 
 
 class Splits(dict[str, TensorDataset]):
