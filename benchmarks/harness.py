@@ -37,6 +37,7 @@ def project() -> Path:
 
 def run_ours(*flags: object, script: str = "train.py") -> None:
     sys.argv = [str(project() / script), *map(str, flags)]
+    sys.path.insert(0, str(project()))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import gc
 import os
 import subprocess
 import sys
@@ -23,7 +25,7 @@ from torch import nn
 from torch.utils.data import Subset
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.nn import GraphConv, global_add_pool
-from workloads import GraphModel, mlp, rows
+from workloads import SUBJECT, GraphModel, mlp, rows
 
 from graph_data import program_graphs
 from neighbours import NeighbourSampler
@@ -103,23 +105,22 @@ def stored(graphs: list[Any]) -> Any:
     return dataset
 
 
-SUBJECT: dict[str, Any] = {}  # the data and model under test, which forked ranks find here
 TASK = """
 import resource, time
-import __mp_main__ as scaling
+import torch, workloads
 marks = {}
 def mark(name):
     marks.setdefault(name, []).append(time.time())
     marks.setdefault(name + " MiB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 def prepare_data(options): mark("start")
-def load_data(options): return {"train": scaling.SUBJECT["data"]}
+def load_data(options): return {"train": workloads.SUBJECT["data"]}
 def load_inputs(options, spec):
     mark("start")
-    return scaling.SUBJECT["data"]
-def build_model(options, spec): return scaling.SUBJECT["model"]()
+    return workloads.SUBJECT["data"]
+def build_model(options, spec): return workloads.SUBJECT["model"]()
 def step(model, batch):
-    if scaling.torch.is_grad_enabled(): mark("step")
-    return scaling.step(model, batch)
+    if torch.is_grad_enabled(): mark("step")
+    return workloads.step(model, batch)
 def predict(model, batch): return model(batch[0] if isinstance(batch, list) else batch).argmax(1)
 """
 
@@ -156,7 +157,8 @@ def profile(title: str, data: Any, model: Callable[[], nn.Module], *more: Any) -
 
 def sizes() -> None:
     print_row("Data", "To step 1 (s)", "Added (MiB)", "Step (ms)", "Late resume (s)", "Predict all (s)", head=True)
-    graphs = program_graphs(100_000, 20)
+    graphs = [copy.copy(graph) for graph in program_graphs(10_000, 20) * 10]
+    gc.freeze()  # or each forked rank's first collection copies all these pages
     model = partial(GraphModel, graphs[0].edge_types)
     plain = [Data(x=g["token"].x, edge_index=g["next"].edge_index, y=g.y) for g in graphs]
     for count in (10_000, 100_000):

@@ -17,6 +17,8 @@ from statistics import median
 
 import peers
 import torch
+import torch._dynamo
+import torch.utils.tensorboard  # imports are done once, before the ranks are forked, for every system
 from harness import launch_or_fail, print_row, run_ours
 from workloads import MOLECULES, STEP_TIMES, WORKLOADS, write_task
 

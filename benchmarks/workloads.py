@@ -26,7 +26,7 @@ MOLECULES = Path(os.environ.get("MUTAGENICITY", harness.ROOT.parent / "shared" /
 def molecules_by_element() -> list[HeteroData]:
     """One node type for each element, and one relation for each pair of elements that bond."""
     graphs = []
-    for molecule in read_graphs(MOLECULES)[:4096]:
+    for molecule in read_graphs(MOLECULES)[:3072]:
         element = molecule["node"].x[:, 1:].argmax(1)
         bonds = torch.cat([edges for relation, edges in molecule.edge_index_dict.items() if relation[1] != "to"], 1)
         graph, local = HeteroData(y=molecule.y), torch.zeros_like(element)
@@ -105,11 +105,12 @@ class Workload:
 
 WORKLOADS = {
     "programs-20": Workload(lambda: program_graphs(5120, 20), 256, 4),
-    "mutagenicity": Workload(molecules_by_element, 256, 3),
-    "mlp": Workload(lambda: rows(102_400, 32), 512, 5, mlp),
+    "mutagenicity": Workload(molecules_by_element, 256, 2),
+    "mlp": Workload(lambda: rows(102_400, 32), 512, 3, mlp),
     "programs-100": Workload(lambda: program_graphs(5120, 100), 256, 3),
     "cnn": Workload(lambda: rows(768, 3, 32, 32), 64, 3, cnn),
 }
+SUBJECT: dict[str, Any] = {}  # the data and model that scaling.py has under test, for its forked ranks
 STEP_TIMES: list[float] = []
 
 

@@ -13,6 +13,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             return score_splits(task, config, options, checkpoint, world)
         if world.rank == 0 and (output := output or Path("predictions.csv")).exists():
             raise UserError(f"{output} exists. Remove it, or pass another --output.")
-        rows = predict_rows(task, config, options, checkpoint, world)
+        parts = predict_parts(task, config, options, checkpoint, world)
         if output and world.rank == 0:
             with world.watchdog.patience(f"writing {output}"):
-                write_csv(output, rows)
-            world.say(f"Wrote {len(rows)} rows to {output}")
+                rows = write_csv(output, parts)
+            world.say(f"Wrote {rows} rows to {output}")
 
 
 def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -97,9 +98,10 @@ def score_splits(task: Task, config: Config, options: Any, checkpoint: dict[str,
     world.say(json.dumps(scores))
 
 
-def predict_rows(
+def predict_parts(
     task: Task, config: Config, options: Any, checkpoint: dict[str, Any], world: World
 ) -> list[dict[str, Any]]:
+    """On rank 0, the columns of each micro-batch, in input order."""
     if not (task.load_inputs and task.predict):
         raise UserError("To predict, the task needs load_inputs(options, spec) and predict(model, batch).")
     with world.watchdog.patience("loading inputs"):
@@ -117,7 +119,7 @@ def predict_rows(
     shares = world.gather(json.dumps(list(mine.items()), default=str))
     with world.watchdog.patience("joining the predictions"):
         parts = sorted((item for share in shares for item in json.loads(share)), key=lambda item: item[0])
-        return [dict(zip(part, row, strict=True)) for _, part in parts for row in zip(*part.values(), strict=True)]
+        return [columns for _, columns in parts]
 
 
 def columns_of(result: Any, size: int) -> dict[str, list[Any]]:
@@ -143,13 +145,17 @@ def cell(value: Any) -> Any:
     return value
 
 
-def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    names = list(dict.fromkeys(name for row in rows for name in row))
+def write_csv(path: Path, parts: list[dict[str, list[Any]]]) -> int:
+    names, rows = list(dict.fromkeys(name for part in parts for name in part)), 0
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(cell, names))
-        writer.writerows([cell(row.get(name)) for name in names] for row in rows)
+        for part in parts:
+            columns = [part.get(name, []) for name in names]
+            writer.writerows(zip_longest(*(c if {*map(type, c)} <= {int, float} else map(cell, c) for c in columns)))
+            rows += max(map(len, columns))
+    return rows
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Split:
     dataset: Any
     fetch: Callable[[list[int]], Any]  # sample numbers -> a batch
     in_memory: bool
-    draws: bool = True  # fetching runs the user's code, which may draw random numbers
+    draws: bool  # fetching runs the user's code, which may draw random numbers
     schema: Schema = field(default_factory=dict)
     cover: list[int] = field(default_factory=list)  # graphs that between them have every type of the split
 
@@ -111,9 +111,10 @@ def make_splits(
             base, rows = unwrap(dataset)
             collate = task.build_collate(options, data, name) if task.build_collate else None
             in_memory = type(base) in (list, tuple, TensorDataset) or is_plain_in_memory(base)
-            splits[name] = Split(dataset, partial(fetch_samples, dataset, collate or default_collate), in_memory)
+            fetch = partial(fetch_samples, dataset, collate or default_collate)
+            splits[name] = Split(dataset, fetch, in_memory, draws=bool(collate) or not in_memory)
             if collate is None and type(base) is TensorDataset:
-                splits[name] = Split(dataset, partial(fetch_rows, base.tensors, rows), in_memory, draws=False)
+                splits[name].fetch = partial(fetch_rows, base.tensors, rows)
             elif collate is None and is_graph(dataset[0]):
                 if is_plain_in_memory(base) and base.slices:
                     stored = torch.as_tensor(base.indices())
@@ -127,7 +128,8 @@ def make_splits(
             prepare_graphs(splits[name], split_schema(schema, forms[name], name), borrowed.get(name), config.pack_gb)
             first = {key: index for (key, held), index in reversed(forms[name].items()) if is_filled(key, held)}
             splits[name].cover = sorted(set(first.values()))
-            world.say(f"{name}: {len(data[name])} graphs, {'batched one by one' if splits[name].draws else 'packed'}")
+            how = "packed" if isinstance(splits[name].fetch, PackedGraphs) else "batched one by one"
+            world.say(f"{name}: {len(data[name])} graphs, {how}")
     return splits, schema
 
 
@@ -154,4 +156,4 @@ def prepare_graphs(split: Split, schema: Schema, columns: Columns | None, pack_g
         graphs = [split.dataset[index] for index in range(len(split.dataset))]
         columns = copy_columns(graphs, schema, collate_graphs([first], schema), pack_gb * 2**30)
     if columns:
-        split.fetch, split.draws = PackedGraphs(columns, first, schema), False
+        split.fetch = PackedGraphs(columns, first, schema)

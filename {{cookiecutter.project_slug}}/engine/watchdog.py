@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
 from engine.errors import say
 
 TICK = 0.2  # seconds. Counting ticks, rather than reading a clock, forgives a job that was suspended.
@@ -29,7 +27,7 @@ class Watchdog:
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self.store: dist.Store | None = None
+        self.store: Any = None
         self.doing, self.beats, self.job_beats = "starting", 0, 0
         self.slow = self.job_slow = False  # in work that may take any time
         self.stop = False  # a wish to save and stop
@@ -69,11 +67,11 @@ class Watchdog:
                     say(f"Rank {self.rank} is still {self.position()}.")
                 seen = None
 
-    def connect(self, store: dist.Store, address: tuple[str, int]) -> None:
+    def connect(self, store: Any, address: tuple[str, int]) -> None:
         self.store, self.listener = store, threading.Thread(target=self.listen, args=(store, address), daemon=True)
         self.listener.start()
 
-    def listen(self, store: dist.Store, address: tuple[str, int]) -> None:
+    def listen(self, store: Any, address: tuple[str, int]) -> None:
         told, failing = 0, False
         # The lifeline closes when the store dies. Asking a dead store would print pages of C++ frames.
         with suppress(OSError, RuntimeError), socket.create_connection(address) as lifeline:
@@ -92,7 +90,7 @@ class Watchdog:
             )
             quit_now(lost if self.census else self.failure or lost)
 
-    def wind_up(self, store: dist.Store) -> None:
+    def wind_up(self, store: Any) -> None:
         """The first rank to fail speaks for all, before any exits, so that no connection error buries the cause."""
         if not store.check([f"at/{self.rank}"]):
             store.set(f"at/{self.rank}", f"on {socket.gethostname()}, {self.position()}")
