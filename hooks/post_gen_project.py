@@ -117,7 +117,7 @@ def main() -> None:
     if LAYOUT == "single_file":
         fold_engine()
     for folder in map(Path, ("engine", "tasks", "tests", ".")):
-        for cache in ("__pycache__", ".mypy_cache", ".ruff_cache"):  # a local checkout may have them
+        for cache in ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"):  # a local checkout may have them
             shutil.rmtree(folder / cache, ignore_errors=True)
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()

@@ -71,6 +71,14 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
     )
 
 
+def test_caches_in_a_checkout_do_not_reach_the_project(repository, tmp_path):
+    clean = contents(generate(tmp_path / "clean", repository))
+    for cache in (".ruff_cache/1", ".mypy_cache", ".pytest_cache", "__pycache__", "engine/__pycache__"):
+        (folder := repository / "{{cookiecutter.project_slug}}" / cache).mkdir(parents=True, exist_ok=True)
+        (folder / "entry").write_bytes(b"It looks like text, but is neither UTF-8 nor Jinja: \x8e {% ")
+    assert contents(generate(tmp_path / "used", repository)) == clean
+
+
 @pytest.mark.parametrize(
     "answers, message",
     [
