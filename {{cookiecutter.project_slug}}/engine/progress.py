@@ -52,12 +52,10 @@ class Plan:
         if step < config.warmup_steps:
             return (step + 1) / config.warmup_steps
         if config.schedule == "cosine":
-            return (
-                1 + math.cos(math.pi * (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
-            ) / 2
-        return (
-            config.decay_factor ** (step // self.epoch_steps // config.decay_every) if config.schedule == "step" else 1
-        )
+            done = (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
+            return (1 + math.cos(math.pi * done)) / 2
+        drops = step // self.epoch_steps // config.decay_every if config.schedule == "step" else 0
+        return config.decay_factor**drops
 
 
 def add_sums(total: Sums, more: Sums) -> Sums:

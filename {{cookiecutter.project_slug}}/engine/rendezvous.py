@@ -48,9 +48,7 @@ def read_place(env: Mapping[str, str]) -> Place:
     def number(name: str, least: int, most: int) -> int:
         if not env.get(name, "").strip().isdecimal() or not least <= int(env[name]) <= most:
             seen = f"{name}={env[name]!r}" if name in env else f"{name} is not set"
-            raise UserError(
-                f"{seen}, but this launch needs a whole number from {least} to {most}. Set it on each rank."
-            )
+            raise UserError(f"{seen}, but this launch needs a whole number from {least} to {most} on each rank.")
         return int(env[name])
 
     names = next((pair for pair in LAUNCHERS if all(name in env for name in pair)), LAUNCHERS[0])
@@ -116,9 +114,8 @@ def open_store(place: Place, me: Member, timeout: float, beat: Callable[[str], N
 
 
 def store_client(place: Place, timeout: float) -> dist.Store:
-    return dist.TCPStore(
-        place.address, place.port, timeout=timedelta(seconds=min(timeout + 60, 1e6))
-    )  # the watchdog acts first
+    longer = timedelta(seconds=min(timeout + 60, 1e6))  # so that the watchdog acts first
+    return dist.TCPStore(place.address, place.port, timeout=longer)
 
 
 def roll_call(
@@ -144,9 +141,8 @@ def roll_call(
             room.append("members", json.dumps(asdict(me)) + "\n")  # JSON, as anyone can write to the store
             joined = attempt
         complete = room.check(["complete"])
-        members = sorted(
-            (Member(**json.loads(line)) for line in room.get("members").splitlines()), key=lambda m: m.rank
-        )
+        members = [Member(**json.loads(line)) for line in room.get("members").splitlines()]
+        members.sort(key=lambda member: member.rank)
         for one, other in zip(members, members[1:], strict=False):
             if one.size != other.size:
                 sides = " and ".join(f"WORLD_SIZE={m.size} for rank {m.rank} on {m.host}" for m in (one, other))

@@ -125,9 +125,7 @@ def continue_from(saved: Any, plan: Plan, progress: Progress, world: World) -> N
         progress.sums = {}  # rank 0 holds the total so far
     before, now = saved["total_steps"], plan.total_steps
     if now < before:
-        raise UserError(
-            f"This run is to last {before} steps, not {now}. Restore --epochs and --max-steps, or raise them."
-        )
+        raise UserError(f"This run is to last {before} steps, not {now}. Restore or raise --epochs and --max-steps.")
     old, new = (plan.config.lr * plan.rate_factor(progress.step, total) for total in (before, now))
     if old != new:
         world.say(

@@ -28,9 +28,7 @@ Totals = list[tuple[str, Tensor, Tensor | int]]  # name, sum and count, still on
 def totals_of(outputs: Any) -> Totals:
     """Check a step's outputs, and sum them. The loss comes first."""
     if not isinstance(outputs, dict) or "loss" not in outputs or not all(map(torch.is_tensor, outputs.values())):
-        raise UserError(
-            'step must return a dict of tensors, with "loss" among them: {"loss": losses, "accuracy": hits}.'
-        )
+        raise UserError('step must return a dict of tensors with a "loss", as in {"loss": losses, "accuracy": hits}.')
     loss, weight = outputs["loss"], outputs.get("weight")
     if loss.dim() == 0:
         raise UserError(
@@ -135,9 +133,8 @@ class Trainer:
         self.totals: Totals = []
         self.tally = SimpleNamespace(parameters=self.parameters, values=None, pending=[])
         self.stop = False  # the same on every rank
-        self.module: Any = StepModule(
-            model, torch.compile(task.step) if self.config.compile else task.step, world.device
-        )
+        step = torch.compile(task.step) if self.config.compile else task.step
+        self.module: Any = StepModule(model, step, world.device)
         if world.uses_ddp:
             self.module = DistributedDataParallel(self.module, gradient_as_bucket_view=True)
             self.module.register_comm_hook(self.tally, lambda tally, bucket: sum_bucket(tally, bucket))

@@ -85,10 +85,8 @@ class Watchdog:
         if failing:
             quit_now(f"Rank {self.rank} stops; another rank's output says why.")
         if not self.hung_up.is_set():
-            lost = (
-                f"error on rank {self.rank}: Lost rank 0 at {address[0]}. It, or its torchrun, was killed or cut off."
-            )
-            quit_now(lost if self.census else self.failure or lost)
+            lost = f"Lost rank 0 at {address[0]}. It, or its torchrun, was killed or cut off."
+            quit_now(self.failure if self.failure and not self.census else f"error on rank {self.rank}: {lost}")
 
     def wind_up(self, store: Any) -> None:
         """The first rank to fail speaks for all, before any exits, so that no connection error buries the cause."""
