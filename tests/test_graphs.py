@@ -11,6 +11,7 @@ from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from engine.data import make_splits
 from engine.errors import UserError
 from engine.packing import PackedGraphs
+from engine.schema import collate_graphs, merge_forms, scan_forms
 from engine.settings import Config
 from engine.watchdog import Watchdog
 from engine.world import World
@@ -143,9 +144,10 @@ def test_batches_equal_pygs_on_padded_graphs(graphs, data):
     before = [graph.clone() for graph in messy]
     packed, general = fetchers(train=messy)
     assert isinstance(packed, PackedGraphs) and not isinstance(general, PackedGraphs)
+    schema = merge_forms({"train": scan_forms(enumerate(messy), messy[0])}, {})
     for _ in range(2):
         indices = data.draw(st.lists(st.integers(0, len(messy) - 1), min_size=1, max_size=7))
-        for fetch in (packed, general):
+        for fetch in (packed, general, lambda chosen: collate_graphs([messy[index] for index in chosen], schema)):
             assert_equal_batches(fetch(indices), [tidy[index] for index in indices])
     for graph, original in zip(messy, before, strict=True):
         assert_equal_graphs(graph, original)

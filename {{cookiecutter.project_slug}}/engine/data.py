@@ -12,7 +12,15 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from engine.errors import UserError
-from engine.packing import Columns, PackedGraphs, as_index, borrow_columns, copy_columns, has_stock_increments
+from engine.packing import (
+    Columns,
+    PackedGraphs,
+    as_index,
+    borrow_columns,
+    copy_columns,
+    has_stock_increments,
+    pack_batch,
+)
 from engine.schema import (
     Forms,
     Schema,
@@ -128,7 +136,7 @@ def make_splits(
             prepare_graphs(splits[name], split_schema(schema, forms[name], name), borrowed.get(name), config.pack_gb)
             first = {key: index for (key, held), index in reversed(forms[name].items()) if is_filled(key, held)}
             splits[name].cover = sorted(set(first.values()))
-            how = "packed" if isinstance(splits[name].fetch, PackedGraphs) else "batched one by one"
+            how = "packed" if isinstance(splits[name].fetch, PackedGraphs) else "read one by one"
             world.say(f"{name}: {len(data[name])} graphs, {how}")
     return splits, schema
 
@@ -149,11 +157,11 @@ def scan_share(split: Split, columns: Columns | None, seed: int, world: World) -
 def prepare_graphs(split: Split, schema: Schema, columns: Columns | None, pack_gb: float) -> None:
     split.schema, split.fetch = schema, partial(fetch_samples, split.dataset, partial(collate_graphs, schema=schema))
     kinds = {(key, name): kind[0] for key in schema for name, kind in schema[key].items()}
-    if not split.in_memory or "nested" in kinds.values():
+    if "nested" in kinds.values():
         return
-    first = split.dataset[0]
-    if not (columns and kinds.keys() <= columns.keys() and has_stock_increments(first, schema)):
+    template = collate_graphs([first := split.dataset[0]], schema)
+    if split.in_memory and not (columns and kinds.keys() <= columns.keys() and has_stock_increments(first, schema)):
         graphs = [split.dataset[index] for index in range(len(split.dataset))]
-        columns = copy_columns(graphs, schema, collate_graphs([first], schema), pack_gb * 2**30)
-    if columns:
-        split.fetch = PackedGraphs(columns, first, schema)
+        columns = copy_columns(graphs, schema, template, pack_gb * 2**30)
+    one_by_one = partial(fetch_samples, split.dataset, partial(pack_batch, schema=schema, template=template))
+    split.fetch = PackedGraphs(columns, template) if columns else one_by_one

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.schema import Schema, blank, collate_graphs, pad, stores_of
+from engine.schema import Schema, blank, pad, stores_of
 
 
 @dataclass
@@ -112,8 +113,8 @@ def with_stock_increments(columns: Columns, graph: Any) -> Columns:
 class PackedGraphs:
     """Called with graph numbers, it returns the Batch that PyG would make of those graphs, padded."""
 
-    def __init__(self, columns: Columns, first_graph: Any, schema: Schema) -> None:
-        self.columns, self.template = columns, collate_graphs([first_graph], schema)
+    def __init__(self, columns: Columns, template: Any) -> None:
+        self.columns, self.template = columns, template  # a padded batch, whose class and stores are copied
         self.starts = torch.stack([column.starts for column in columns.values()], 1)
         self.sizes = torch.stack([column.sizes for column in columns.values()], 1)
 
@@ -151,3 +152,8 @@ class PackedGraphs:
             (batch._slice_dict[key] if key else batch._slice_dict)[name] = ends
             (batch._inc_dict[key] if key else batch._inc_dict)[name] = shifts
         return batch
+
+
+def pack_batch(graphs: list[Any], schema: Schema, template: Any) -> Any:
+    """For graphs that are made on access. Even for one batch, packing is faster than PyG's own collation."""
+    return PackedGraphs(copy_columns(graphs, schema, template, math.inf) or {}, template)(list(range(len(graphs))))
