@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+ONLY_THE_TABLE = "Remove any title or note above or below the table."
 
 
 @dataclass
@@ -42,6 +43,8 @@ def read_table(path: Path, label: str | None, header: bool | None, columns: list
         frame = read_npz(path, label) if path.suffix.lower() == ".npz" else read_csv(path, header)
     except UnicodeError:
         refuse(path, "this is not UTF-8 text. Save it as 'CSV UTF-8'.")
+    except pd.errors.ParserError as error:
+        refuse(path, f"rows differ in length ({str(error).split(': ')[-1].strip()}). {ONLY_THE_TABLE}")
     except (OSError, ValueError, csv.Error, zipfile.BadZipFile) as error:
         refuse(path, f"cannot be read as a table: {str(error).strip()}")
     if frame.empty:
@@ -94,7 +97,7 @@ def read_csv(path: Path, header: bool | None) -> pd.DataFrame:
     if header is None:
         header = has_header(path, first, frame.iloc[1:])
     if header and (len(set(first)) < len(first) or "" in first):
-        refuse(path, "each column needs a name of its own. Is an unnamed one a row index? Save without it.")
+        refuse(path, "each column needs a name of its own. Save without a row index. " + ONLY_THE_TABLE)
     frame.columns = first if header else [f"#{number}" for number in range(len(first))]
     frame = frame.iloc[int(header) :].reset_index(drop=True)
     if separator != ",":
@@ -143,6 +146,6 @@ def label_texts(column: pd.Series) -> list[str]:
 def numbers(path: Path, column: pd.Series) -> np.ndarray:
     values = pd.to_numeric(column, errors="coerce").to_numpy(np.float32)
     if len(bad := np.flatnonzero(~np.isfinite(values))):
-        cell = column.iloc[bad[0]]
-        refuse(path, f"data row {bad[0] + 1} has {cell!r} in column '{column.name}', where a number must be.")
+        cell, hint = column.iloc[bad[0]], " If that is the label, pass --label." * (len(bad) == len(values))
+        refuse(path, f"data row {bad[0] + 1} has {cell!r} in column '{column.name}', where a number must be.{hint}")
     return values
