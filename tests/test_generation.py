@@ -64,7 +64,7 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
 
     scratch.mkdir()
     output = command("make", "smoke", PYTHON, cwd=project, env={"TMPDIR": scratch}).stdout
-    assert sum(line.startswith("ok ") for line in output.splitlines()) == 7 and "smoke: PASSED" in output
+    assert sum(line.startswith("ok ") for line in output.splitlines()) == 8 and "smoke: PASSED" in output
     assert contents(project) == before and not any(scratch.iterdir())
     command(
         "make", "lint", *["test"] * (layout == "single_file"), PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache}

@@ -2,11 +2,12 @@
 
 import csv
 import json
+import shutil
 
 import lazy_graphs
 import pytest
 import torch
-from processes import assert_close, checkpoint, log_rows
+from processes import Job, assert_close, checkpoint, log_rows
 
 
 @pytest.fixture
@@ -88,6 +89,16 @@ def test_a_lazy_layer_that_resets_on_its_first_call_keeps_the_loaded_weights(sta
 def test_inputs_and_tasks_that_do_not_fit_are_named(start, predict, variant, tmp_path, source, message):
     start(1, variant(source, base="lazy_graphs"), epochs=1).succeeded()
     assert message in predict().failed() and not (tmp_path / "predictions.csv").exists()
+
+
+def test_a_copied_project_predicts_with_its_own_task(project, variant, tmp_path):
+    first, second = shutil.copytree(project, tmp_path / "first"), tmp_path / "second"
+    source = "load_inputs = lambda options, spec: [0]\npredict = lambda model, batch: [__file__]"
+    variant(source).rename(first / "task.py")
+    Job(first / "train.py", ["--out-dir", "runs/a", "--epochs", "1"], [{}], first).succeeded()
+    shutil.copytree(first, second)
+    Job(second / "predict.py", ["runs/a"], [{}], second).succeeded()
+    assert read(second / "predictions.csv") == [{"prediction": str(second / "task.py")}]
 
 
 def test_a_slow_write_is_not_a_stall(start, predict, variant, tmp_path):

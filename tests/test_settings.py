@@ -73,7 +73,8 @@ def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, a
     "text, argv, message",
     [
         ("epoch: 3", [], "'epoch' in .*config.yaml. The nearest is --epochs"),
-        (None, ["--learning-rate", "1"], "Unknown setting 'learning_rate' on the command line"),
+        (None, ["--learning-rate", "1"], "Unknown setting 'learning_rate'. The nearest is --lr"),
+        (None, ["--quux", "1"], "Unknown setting 'quux'. --help lists all. To add one"),
         ("lr: 1\nlr: 2", [], "'lr' is given twice in"),
         ("batch_size: 1\nbatch-size: 2", [], "given twice"),
         (None, ["--lr", "1", "--lr=2"], "given twice"),
@@ -106,6 +107,8 @@ def test_mistakes_are_named(read, text, argv, message):
     [
         ("del step", "does not define step"),
         ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()}", 'reduction="none"'),
+        ("def step(model, batch): return toy.step(model, batch) | {'mae': 0.5}", "'mae' is a float"),
+        ("def build_optimizer(model, config): return torch.optim.SGD(model.parameters()), None", "one optimizer"),
         ("def step(model, batch): return toy.step(model, batch)['loss']", "must return a dict of tensors"),
         ("def step(model, batch): return toy.step(model, batch) | {'weight': batch['id']}", '"weight" has shape'),
         ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].detach()}", "depends on no parameter"),

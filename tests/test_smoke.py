@@ -60,6 +60,10 @@ BROKEN = {
         "def step(model, batch): return {'loss': toy.step(model, batch)['loss'].detach() + 0 * model.head.bias.sum()}",
         "a detached loss",
     ),
+    "a mean in a tensor of one element": (
+        "def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()[None]}",
+        "shape [1] for 4 samples and for 5|a mean or sum in step",
+    ),
     "state outside the state dict": (
         """
         def step(model, batch):
@@ -122,6 +126,18 @@ def test_a_correct_task_raises_no_false_alarm(start, variant, name):
     source, args, expected = CORRECT[name]
     output = smoke(start, variant, source, args).succeeded()
     assert "smoke: PASSED" in output and all(part in output for part in expected.split("|")), output
+    assert "note  the loss" not in output
+
+
+def test_a_loss_that_may_be_broadcast_or_unmasked_gets_a_note(start, variant):
+    source = """
+        def build_model(options, spec): return nn.Linear(4, 1)
+        def step(model, batch):
+            loss = (model(batch["x"][:, 0]) - batch["x"][:, 1, 0]).square()
+            return {"loss": loss, "weight": loss > loss.min()}
+    """
+    output = smoke(start, variant, source).succeeded()
+    assert "note  the loss is n by n" in output and 'note  the loss is not 0 where "weight" is' in output
 
 
 def test_two_smoke_runs_at_once_do_not_collide(start):

@@ -4,6 +4,7 @@ ARGS ?=
 has = $(shell $(1) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))" 2>/dev/null && echo yes)
 PY := $(if $(call has,$(PYTHON)),$(PYTHON),.venv/bin/python)
 NPROC ?= $(shell $(PY) -c "import torch; a = torch.accelerator; print(a.device_count() if a.is_available() else 1)")
+launcher = $(if $(filter 1,$(1)),,-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(1))
 REQUIRED = $(filter-out torch>%,$(shell grep -v '^\#' requirements.txt))
 
 # Install those of the packages $(1) that are absent.
@@ -26,7 +27,7 @@ venv:
 	$(PY) -m pip install -r requirements.txt -c constraints.txt
 
 train: setup ## train on every accelerator, or one CPU process: make train NPROC=2 ARGS="--epochs 5"
-	$(PY) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(NPROC) train.py $(ARGS)
+	$(PY) $(call launcher,$(NPROC)) train.py $(ARGS)
 
 smoke: setup ## prove on two CPU ranks that the task trains correctly; takes ARGS too
 	@$(PY) -B smoke.py $(ARGS)

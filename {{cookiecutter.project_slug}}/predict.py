@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import csv
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -42,9 +43,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         score = convert("score", flags.pop("score", False), bool)
         output = convert("output", flags.pop("output"), Path) if "output" in flags else None
         world.join(flags.get("device", "auto"), convert("timeout", flags.get("timeout", Config.timeout), float))
-        checkpoint = read_checkpoint(Path(argv[0]), world)
-        stored = {name: value for name, value in stored_settings(checkpoint).items() if f"no_{name}" not in flags}
-        task, config, options = read_settings(stored | flags, home=None)
+        path = Path(argv[0], "best.pt") if Path(argv[0]).is_dir() else Path(argv[0])
+        checkpoint = read_checkpoint(path, world)
+        stored = stored_settings(checkpoint, path)
+        given = {name: value for name, value in stored.items() if f"no_{name}" not in flags} | flags
+        try:
+            task, config, options = read_settings(given, home=None)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThe settings are those of {path}. Was it trained with {given['task']}?"
+            ) from None
+        world.say(f"Using {path} with {config.task or 'the built-in demo'}")
         check_precision(config.precision, world.device)
         if score:
             return score_splits(task, config, options, checkpoint, world)
@@ -57,11 +66,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             world.say(f"Wrote {rows} rows to {output}")
 
 
-def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The run's settings. If its task file has moved, the one of that name beside this file stands in."""
+def stored_settings(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The run's settings. A project that was copied or moved with its runs uses its own task file."""
     settings = checkpoint["settings"] | {"workers": 0}
-    if settings["task"] and not Path(settings["task"]).exists():
-        settings["task"] = Path(__file__).with_name(Path(settings["task"]).name)
+    if settings["task"]:
+        stored, here = Path(settings["task"]), Path(__file__).resolve().parent
+        same_place = Path(os.path.normpath(path.absolute().parent / os.path.relpath(stored, settings["out_dir"])))
+        candidates = [same_place] * same_place.resolve().is_relative_to(here) + [stored, here / stored.name]
+        settings["task"] = next((candidate for candidate in candidates if candidate.is_file()), stored)
     return settings
 
 
@@ -127,9 +139,7 @@ def columns_of(result: Any, size: int) -> dict[str, list[Any]]:
     columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in columns.items()}
     for name, values in columns.items():
         if not isinstance(values, list | tuple) or len(values) != size:
-            raise UserError(
-                f"predict must return one '{name}' for each of the batch's {size} inputs, as a tensor or list."
-            )
+            raise UserError(f"predict must return one '{name}' for each of the {size} inputs, as a tensor or list.")
     return columns
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import io
+import math
 import os
 import re
 import subprocess
@@ -66,6 +67,8 @@ class Sliced:
 
     def __init__(self, task: Task) -> None:
         self.whole, self.notes = task, set[str]()
+        self.shapes: set[tuple[int, ...]] = set()  # of the loss in training
+        self.weighted = False
 
     def load_data(self, options: Any) -> Any:
         self.options, self.data = options, self.whole.load_data(options)
@@ -82,6 +85,15 @@ class Sliced:
         rows = list(dict.fromkeys([*rare, *spread(len(dataset), SLICE[name])]))
         rows = rows[: max(SLICE[name], min(len(set(rare)), 103))]
         return rows[:-1] if name == "train" and len(rows) % 9 == 1 < len(rows) else rows  # BatchNorm needs two
+
+    def step(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        totals_of(outputs := self.whole.step(model, batch))
+        if model.training:
+            self.shapes.add(tuple(outputs["loss"].shape))
+            self.weighted |= "weight" in outputs
+        if "weight" in outputs and outputs["loss"][outputs["weight"] == 0].any():
+            self.notes.add('the loss is not 0 where "weight" is. "weight" masks nothing: multiply the loss by it too')
+        return outputs
 
     def metrics(self, outputs: dict[str, Tensor]) -> dict[str, float]:
         try:
@@ -101,7 +113,7 @@ class Sliced:
     def as_task(self) -> Task:
         task = self.whole
         sliced = replace(task, load_data=self.load_data, build_model=self.build_model, metrics=self.metrics)
-        sliced.describe = lambda _: task.describe(self.data)
+        sliced.step, sliced.describe = self.step, lambda _: task.describe(self.data)
         if collate := task.build_collate:
             sliced.build_collate = lambda options, _, split: collate(options, self.data, split)
         if weights := task.sample_weights:
@@ -138,14 +150,8 @@ def identity(value: Any) -> str:
     digest = hashlib.sha1()
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
-            leaf = (
-                leaf.detach()
-                .to_dense()
-                .flatten()
-                .clone(memory_format=torch.contiguous_format)
-                .view(torch.uint8)
-                .numpy()
-            )
+            flat = leaf.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            leaf = flat.view(torch.uint8).numpy()
         known = isinstance(leaf, int | float | str | bytes)
         digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else ascii(leaf if known else None).encode())
     return digest.hexdigest()
@@ -254,9 +260,24 @@ class Checks:
     def __init__(self, folder: Path) -> None:
         self.folder, self.cause = folder, ""
 
-    def lazy_parameters(self) -> str:
+    def one_process(self) -> str:
         with opened(self.folder / "one") as (self.run, self.sliced):
             self.one = traced_training(self.run)
+        shapes = sorted(self.sliced.shapes)
+        sizes = {len(samples) for (_, stage, _), samples in self.one.items() if stage == SAMPLES}
+        if len(sizes) > 1 and len(shapes) == 1 and not self.sliced.weighted:
+            seen = f"the loss has shape {list(shapes[0])} for {min(sizes)} samples and for {max(sizes)}"
+            if math.prod(shapes[0]) == 1:
+                cure = 'Return one loss per item, with reduction="none".'
+                raise Failure(
+                    f"{seen}, so the result depends on the ranks.\nLikely cause: a mean or sum in step. {cure}"
+                )
+            self.sliced.notes.add(f"{seen}. If step averages over samples, the result depends on the ranks")
+        if len(sizes) > 1 and {(size, size) for size in sizes} <= {shape[:2] for shape in shapes}:
+            self.sliced.notes.add("the loss is n by n for n samples. Was a column [n, 1] broadcast against a row [n]?")
+        return f"one process trains, with a loss per item (shape {list(shapes[0])})"
+
+    def lazy_parameters(self) -> str:
         model, unreached = self.run.model, self.run.constants["unreached"]
         learning = {what.split()[-1] for (_, stage, what), g in self.one.items() if stage == GRADIENT and g.any()}
         idle = [name for name, p in model.named_parameters() if p.requires_grad and name not in learning]
@@ -407,8 +428,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="smoke-") as folder:
         tempfile.tempdir = os.environ["TMPDIR"] = folder  # torchrun and PyG leave files there
         checks = Checks(Path(folder))
-        order = [checks.lazy_parameters, checks.separate_splits, checks.each_sample_once, checks.same_result]
-        for check in [*order, checks.resume, checks.checkpoint, checks.learning]:
+        order = [checks.one_process, checks.lazy_parameters, checks.separate_splits, checks.each_sample_once]
+        for check in [*order, checks.same_result, checks.resume, checks.checkpoint, checks.learning]:
             try:
                 print(f"ok    {check()}", flush=True)
             except (Exception, SystemExit) as error:

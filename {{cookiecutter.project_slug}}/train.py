@@ -83,7 +83,7 @@ def test(run: Run) -> None:
         best = read_checkpoint(run.folder.path / "best.pt", run.world)
         run.model.load_state_dict(best["model"])
         if (scores := evaluate(run.model, run.task, run.loaders["test"], run.config)) is None:
-            raise Stopped(f"Stopped while testing. To finish, rerun with --out-dir {run.folder.path}")
+            raise Stopped(f"Stopped while testing. To finish, repeat the command with --out-dir {run.folder.path}")
         rows = [*rows, {"step": best["progress"]["step"], **scores}]
         run.reporter.row(rows[-1])
     if run.world.rank == 0:

@@ -14,7 +14,8 @@ if sys.version_info < (3, 10) or torch.__version__ < "2.6.0.dev0":
 
 CURES = {  # for torch's own errors, by a pattern in their text
     "out of memory": "Pass a smaller --micro-batch-size: gradients accumulate, so the batch stays the same.",
-    "more than 1 value per channel": "BatchNorm got one sample. Pass --drop-last, or a larger --micro-batch-size.",
+    "more than 1 value per channel": "BatchNorm got one sample. Pass --drop-last, with a new --out-dir.",
+    "graph a second time": "train.py calls backward(), so step must not. Detach any tensor that outlives a step.",
     "ready only once": "Reentrant activation checkpointing clashes with unused parameters. Pass use_reentrant=False.",
     "worker .pid|shared memory": "Loader workers may lack (shared) memory. Pass --workers 0, or enlarge /dev/shm.",
     "default_collate|stack expects each": "If the samples do not stack into a batch, give the task a build_collate.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import reduce
 from typing import Any, NoReturn
 
@@ -45,6 +45,8 @@ def prepare(task: Task, config: Config, options: Any, world: World) -> Run:
     check_precision(config.precision, world.device)
     if config.task is None:
         world.say("Training a built-in demo. For your own data, write task.py (see `Task`), or pass --task FILE.")
+    else:  # a misspelt optional function shows by its absence
+        world.say(f"{config.task} defines {', '.join(f.name for f in fields(Task) if vars(task)[f.name] != f.default)}")
     folder = RunFolder(config, plain_settings(config, options), world)
     saved = folder.resume()
     facts = agree("settings", setting_facts(config, options), saved, world)
@@ -161,7 +163,9 @@ def save(run: Run, best: bool = False) -> None:
 
 def save_and_stop(run: Run) -> NoReturn:
     save(run)
-    raise Stopped(f"Stopped and saved at step {run.progress.step}. To resume, rerun with --out-dir {run.folder.path}")
+    raise Stopped(
+        f"Stopped and saved at step {run.progress.step}. To resume, repeat the command with --out-dir {run.folder.path}"
+    )
 
 
 def is_finished(run: Run) -> bool:

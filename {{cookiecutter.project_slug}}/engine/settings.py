@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -80,15 +80,22 @@ def read_settings(flags: dict[str, Any], home: Path | None) -> tuple[Task, Confi
         if name.startswith("no_") and name not in names and name[3:] in names and flags.get(name) is True:
             given |= unique([(name[3:], False), *flags.items()], "as a flag")
         elif name not in names:
-            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0].replace("_", "-")
-            where = "on the command line" if name in flags else f"in {source}"
-            raise UserError(f"Unknown setting '{name}' {where}. The nearest is --{nearest}; --help lists all.")
+            raise UserError(
+                f"Unknown setting '{name}'{f' in {source}' * (name not in flags)}. {suggest(name, declared)}"
+            )
     config = fill(Config, given | {"config": None})  # a run's config.yaml is whole, so it names no other
     if config.best_mode is None and not config.best_by.endswith(("loss", "accuracy")):
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
     if config.momentum and config.optimizer != "sgd" and not task.build_optimizer:
         raise UserError(f"--momentum is for --optimizer sgd, and {config.optimizer} would ignore it.")
     return task, config, fill(task.Options, given)
+
+
+def suggest(name: str, declared: list[Field[Any]]) -> str:
+    known = {text: f.name for f in declared for text in (f.metadata.get("help", ""), f.name)}
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return f"The nearest is --{known[nearest[0]].replace('_', '-')}; --help lists all."
+    return "--help lists all. To add one, give the task's Options a field with a type."
 
 
 def existing(folder: Path | None, name: str) -> Path | None:

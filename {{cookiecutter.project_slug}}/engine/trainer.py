@@ -27,8 +27,10 @@ Totals = list[tuple[str, Tensor, Tensor | int]]  # name, sum and count, still on
 
 def totals_of(outputs: Any) -> Totals:
     """Check a step's outputs, and sum them. The loss comes first."""
-    if not isinstance(outputs, dict) or "loss" not in outputs or not all(map(torch.is_tensor, outputs.values())):
+    if not isinstance(outputs, dict) or "loss" not in outputs:
         raise UserError('step must return a dict of tensors with a "loss", as in {"loss": losses, "accuracy": hits}.')
+    if other := next((name for name, value in outputs.items() if not isinstance(value, Tensor)), None):
+        raise UserError(f"step's '{other}' is a {type(outputs[other]).__name__}. Return a tensor, one element an item.")
     loss, weight = outputs["loss"], outputs.get("weight")
     if loss.dim() == 0:
         raise UserError(
@@ -98,7 +100,10 @@ def sum_bucket(tally: Any, bucket: Any) -> Any:
 
 def build_optimizer(model: nn.Module, task: Task, config: Config, options: Any) -> torch.optim.Optimizer:
     if task.build_optimizer:
-        return task.build_optimizer(model, SimpleNamespace(**vars(config), **vars(options)))
+        optimizer = task.build_optimizer(model, SimpleNamespace(**vars(config), **vars(options)))
+        if not hasattr(optimizer, "param_groups"):
+            raise UserError("build_optimizer must return one optimizer, and no scheduler: --schedule sets the rate.")
+        return optimizer
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if config.optimizer == "sgd":  # not fused, which fails when a parameter's first gradient comes late
         return torch.optim.SGD(parameters, config.lr, config.momentum, weight_decay=config.weight_decay)
