@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import AttentionalAggregation, HeteroConv, Linear, SAGEConv
 
-from graph_data import program_graphs, read_graphs
+from graph_data import WALKS, program_graphs, read_graphs
 
 MOLECULES = Path(os.environ.get("MUTAGENICITY", harness.ROOT.parent / "shared" / "data" / "Mutagenicity"))
 
@@ -27,7 +27,7 @@ def molecules_by_element() -> list[HeteroData]:
     """One node type for each element, and one relation for each pair of elements that bond."""
     graphs = []
     for molecule in read_graphs(MOLECULES)[:3072]:
-        element = molecule["node"].x[:, 1:].argmax(1)
+        element = molecule["node"].x[:, 1 + WALKS :].argmax(1)
         bonds = torch.cat([edges for relation, edges in molecule.edge_index_dict.items() if relation[1] != "to"], 1)
         graph, local = HeteroData(y=molecule.y), torch.zeros_like(element)
         for kind in element.unique().tolist():

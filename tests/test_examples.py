@@ -12,7 +12,7 @@ from processes import EXAMPLES, assert_same_run, log_rows
 from torch_geometric.data import HeteroData
 from torch_geometric.io import read_tu_data
 
-from graph_data import program_graphs, read_graphs
+from graph_data import WALKS, program_graphs, read_graphs
 from neighbours import NeighbourSampler
 from node_data import citation_graph
 
@@ -69,8 +69,9 @@ def test_a_tu_folder_keeps_its_label_numbers_and_graphs_without_edges(tmp_path):
         edge_labels="1;3",
         graph_labels="-1;1",
     )
-    first, second = read_graphs(folder, node_width=6)
-    assert first["node"].x.tolist() == [[1, 0, 0, 1, 0, 0], [1, 0, 1, 0, 0, 0]] and [first.y, second.y] == [-1, 1]
+    first, second = read_graphs(folder, node_width=WALKS + 6)
+    assert first["node"].x[:, 1 + WALKS :].tolist() == [[0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]
+    assert [first.y, second.y] == [-1, 1]
     assert first["label1"].edge_index.tolist() == [[0], [1]] and first["label3"].edge_index.tolist() == [[1], [0]]
     assert second.edge_types == [("node", "to", "sink")]
     with pytest.raises(SystemExit, match="T_node_labels.txt has 2 rows"):
@@ -79,11 +80,18 @@ def test_a_tu_folder_keeps_its_label_numbers_and_graphs_without_edges(tmp_path):
         read_graphs(write_tu(tmp_path / "joined", A="1, 3", graph_indicator="1;1;2"))
 
 
+def test_a_tu_nodes_features_tell_a_triangle_from_a_lone_node_and_a_pair(tmp_path):
+    edges = "5, 6;6, 5;1, 2;2, 1;2, 3;3, 2;1, 3;3, 1"
+    triangle, lone, pair = read_graphs(write_tu(tmp_path / "T", A=edges, graph_indicator="1;1;1;2;3;3"))
+    assert (triangle["node"].x[:, 1:4] / 3).tolist() == [[1 / 2, 1 / 4, 3 / 8]] * 3
+    assert (pair["node"].x[:, 1:4] / 3).tolist() == [[1, 0, 1]] * 2 and not lone["node"].x[:, 1:].any()
+
+
 def test_real_molecules_read_as_pyg_reads_them_and_train_packed_with_nothing_written(example, public_data, tmp_path):
     folder = shutil.copytree(public_data / "MUTAG", tmp_path / "MUTAG")
     before = sorted(folder.rglob("*"))
     graphs, (data, slices, _) = read_graphs(folder), read_tu_data(str(folder / "raw"), "MUTAG")
-    assert torch.cat([graph["node"].x[:, 1:] for graph in graphs]).equal(data.x)
+    assert torch.cat([graph["node"].x[:, 1 + WALKS :] for graph in graphs]).equal(data.x)
     for number, graph in enumerate(graphs):
         part = slice(*slices["edge_index"][number : number + 2])
         theirs = zip(data.edge_attr[part].argmax(1).tolist(), *data.edge_index[:, part].tolist(), strict=True)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 from torch_geometric.data.storage import BaseStorage, EdgeStorage, NodeStorage
 
+WALKS = 8  # how many of a TU node's features come from random walks
+
 
 def links_to_sink(count: int) -> Tensor:
     return torch.stack([torch.arange(count), torch.zeros(count, dtype=torch.long)])
@@ -51,6 +53,16 @@ def read_graphs(path: Path, node_width: int = 0) -> list[HeteroData]:
     return read_tu_folder(path, node_width) if path.is_dir() else read_graph_file(path)
 
 
+def return_chances(edges: Tensor, nodes: int) -> Tensor:
+    """How likely a random walk is back after 2, 3, ... steps. That shows rings, which passing messages cannot see."""
+    chances = torch.zeros(nodes, WALKS)
+    if nodes <= 500:  # the cost is cubic
+        links = torch.zeros(nodes, nodes).index_put_((edges[0], edges[1]), torch.ones(()))
+        walk = move = links / links.sum(1, keepdim=True).clamp(min=1)
+        chances = torch.stack([(walk := walk @ move).diagonal() for _ in range(WALKS)], 1)
+    return 3 * chances  # about as large as the other features
+
+
 def read_tu_folder(folder: Path, node_width: int) -> list[HeteroData]:
     """One relation for each edge label, and a sink that hears every node. Graph labels are optional.
 
@@ -80,19 +92,21 @@ def read_tu_folder(folder: Path, node_width: int) -> list[HeteroData]:
     if node_labels.shape[1] > 1 or node_labels.lt(0).any():
         raise SystemExit(f"In {folder}, each node label must be one number from 0.")
     one_hot = [nn.functional.one_hot(labels) for labels in node_labels.T]
-    x = torch.cat([torch.ones(len(owner), 1), table("node_attributes", len(owner), np.float32), *one_hot], 1)
+    home, order = owner[edges[0]].sort(stable=True)
+    local = edges[:, order] - (sizes.cumsum(0) - sizes)[home]
+    edge_counts = home.bincount(minlength=len(sizes)).tolist()
+    walks = torch.cat(list(map(return_chances, local.split(edge_counts, 1), sizes.tolist())))
+    x = torch.cat([torch.ones(len(owner), 1), walks, table("node_attributes", len(owner), np.float32), *one_hot], 1)
     x = nn.functional.pad(x, (0, max(0, node_width - x.shape[1])))  # new data may lack the highest labels
 
-    kinds = table("edge_labels", edges.shape[1])[:, :1].sum(1)
+    kinds = table("edge_labels", edges.shape[1])[order, :1].sum(1)
     graphs = [HeteroData(y=y) if len(y) else HeteroData() for y in table("graph_labels", len(sizes))]
     for graph, features in zip(graphs, x.split(sizes.tolist()), strict=True):
         graph["node"].x, graph["sink"].x = features, torch.ones(1, 1)
         graph["node", "to", "sink"].edge_index = links_to_sink(len(features))
     for kind in kinds.unique().tolist():
-        chosen = edges[:, kinds == kind]
-        home, order = owner[chosen[0]].sort(stable=True)
-        local = chosen[:, order] - (sizes.cumsum(0) - sizes)[home]
-        for graph, part in zip(graphs, local.split(home.bincount().tolist(), 1), strict=False):
+        chosen = kinds == kind
+        for graph, part in zip(graphs, local[:, chosen].split(home[chosen].bincount().tolist(), 1), strict=False):
             if part.numel():
                 graph["node", f"label{abs(kind)}{'n' * (kind < 0)}", "node"].edge_index = part
     return graphs

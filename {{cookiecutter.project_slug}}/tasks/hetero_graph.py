@@ -105,7 +105,9 @@ def build_model(options: Options, spec: dict[str, Any]) -> nn.Module:
 
 def step(model: Model, batch: Any) -> dict[str, Tensor]:
     logits, target = model(batch), torch.searchsorted(model.classes, batch.y)
-    loss = nn.functional.cross_entropy(logits, target, reduction="none")  # one a graph: train.py takes the mean
+    smoothing = 0.2 if model.training else 0.0  # against learning noisy labels by heart
+    # One loss a graph: train.py takes the mean.
+    loss = nn.functional.cross_entropy(logits, target, reduction="none", label_smoothing=smoothing)
     return {"loss": loss, "accuracy": logits.argmax(1) == target}
 
 
