@@ -92,7 +92,7 @@ class Watchdog:
         """The first rank to fail speaks for all, before any exits, so that no connection error buries the cause."""
         if not store.check([f"at/{self.rank}"]):
             store.set(f"at/{self.rank}", f"on {socket.gethostname()}, {self.position()}")
-        if self.failure and store.add("failures", 1) == 1:
+        if speaks := bool(self.failure) and store.add("failures", 1) == 1:
             keys = [f"at/{rank}" for rank in range(self.size)]
             for _ in range(8):
                 time.sleep(0 if store.check(keys) else TICK)
@@ -102,11 +102,13 @@ class Watchdog:
             table = [f"  rank {', '.join(map(str, ranks))}: {place}" for place, ranks in places.items()]
             print("\n".join([self.failure, *table]), file=sys.stderr, flush=True)
             store.compare_set("speaker", "", f"rank {self.rank} on {socket.gethostname()}")
-            quit_now("")
         if store.check(["speaker"]):
             speaker = store.get("speaker").decode()
-            time.sleep(TICK)  # so that the launcher names the speaker as the first to fail
-            quit_now(f"Rank {self.rank} stops; the output of {speaker} says why.")
+            store.add("heard", 1)
+            for _ in range(50 if self.rank == 0 else 0):  # it may serve the store, so it outlasts the others' questions
+                time.sleep(0 if store.add("heard", 0) == self.size else TICK / 10)
+            time.sleep(0 if speaks else TICK)  # so that the launcher names the speaker as the first to fail
+            quit_now("" if speaks else f"Rank {self.rank} stops; the output of {speaker} says why.")
 
     def fail(self, message: str, census: bool = False) -> NoReturn:
         if not self.failure:

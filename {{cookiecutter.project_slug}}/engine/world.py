@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # imported later, it would keep gloo's threads alive, and they can abort the exit
+import torch.distributed.nn
 
 from engine.devices import Member, choose_device, obstacle, probe_hardware, tune_process
 from engine.errors import Stopped, UserError, cure_for, explain, say
@@ -77,6 +77,7 @@ class World:
             if interface := gloo_interface(members):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             forever = timedelta(days=7)  # the watchdog decides: it can tell slow from stuck
+            # Were torch.distributed.nn first imported after this, it would keep gloo's threads alive to abort the exit.
             dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=forever)
             self.cleanup.callback(dist.destroy_process_group)
         fallback = f" ({obstacle(me)})" if device == "auto" and obstacle(me) else ""
