@@ -91,6 +91,14 @@ CORRECT = {
         "--warmup-steps 1000 --workers 16 --compile --best-by val/f1 --best-mode max",
         "never reached, so frozen: dead.weight, dead.bias|no gradient on this slice: unused.weight, unused.bias",
     ),
+    "a model kept in evaluation mode": (
+        """
+        def build_model(options, spec): return nn.Linear(4, 1)
+        def step(model, batch): return {"loss": model.eval()(batch["x"]).square()}
+        """,
+        "",
+        "one process trains",
+    ),
     "a contrastive loss with weighted draws and repeated samples": (
         """
         def load_data(options):

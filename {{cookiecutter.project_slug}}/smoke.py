@@ -88,7 +88,7 @@ class Sliced:
 
     def step(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         totals_of(outputs := self.whole.step(model, batch))
-        if model.training:
+        if torch.is_grad_enabled():  # not model.training, which a task may switch off
             self.shapes.add(tuple(outputs["loss"].shape))
             self.weighted |= "weight" in outputs
         if "weight" in outputs and outputs["loss"][outputs["weight"] == 0].any():
