@@ -71,7 +71,7 @@ def test_a_tu_folder_keeps_its_label_numbers_and_graphs_without_edges(tmp_path):
     )
     first, second = read_graphs(folder, node_width=WALKS + 6)
     assert first["node"].x[:, 1 + WALKS :].tolist() == [[0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]
-    assert [first.y, second.y] == [-1, 1]
+    assert first["node"].x[:, 0].tolist() == [1, 1] and [first.y, second.y] == [-1, 1]
     assert first["label1"].edge_index.tolist() == [[0], [1]] and first["label3"].edge_index.tolist() == [[1], [0]]
     assert second.edge_types == [("node", "to", "sink")]
     with pytest.raises(SystemExit, match="T_node_labels.txt has 2 rows"):

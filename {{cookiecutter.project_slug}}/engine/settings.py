@@ -80,9 +80,8 @@ def read_settings(flags: dict[str, Any], home: Path | None) -> tuple[Task, Confi
         if name.startswith("no_") and name not in names and name[3:] in names and flags.get(name) is True:
             given |= unique([(name[3:], False), *flags.items()], "as a flag")
         elif name not in names:
-            raise UserError(
-                f"Unknown setting '{name}'{f' in {source}' * (name not in flags)}. {suggest(name, declared)}"
-            )
+            where = "" if name in flags else f" in {source}"
+            raise UserError(f"Unknown setting '{name}'{where}. {suggest(name, declared)}")
     config = fill(Config, given | {"config": None})  # a run's config.yaml is whole, so it names no other
     if config.best_mode is None and not config.best_by.endswith(("loss", "accuracy")):
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")

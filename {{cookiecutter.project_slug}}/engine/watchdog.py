@@ -12,7 +12,7 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -94,8 +94,7 @@ class Watchdog:
             store.set(f"at/{self.rank}", f"on {socket.gethostname()}, {self.position()}")
         if speaks := bool(self.failure) and store.add("failures", 1) == 1:
             keys = [f"at/{rank}" for rank in range(self.size)]
-            for _ in range(8):
-                time.sleep(0 if store.check(keys) else TICK)
+            wait_until(lambda: store.check(keys), ticks=8)
             places: dict[str, list[int]] = {}
             for rank, key in enumerate(keys if self.census else []):
                 places.setdefault(store.get(key).decode() if store.check([key]) else "no answer", []).append(rank)
@@ -105,8 +104,8 @@ class Watchdog:
         if store.check(["speaker"]):
             speaker = store.get("speaker").decode()
             store.add("heard", 1)
-            for _ in range(50 if self.rank == 0 else 0):  # it may serve the store, so it outlasts the others' questions
-                time.sleep(0 if store.add("heard", 0) == self.size else TICK / 10)
+            if self.rank == 0:  # it may serve the store, so it outlasts the others' questions
+                wait_until(lambda: store.add("heard", 0) == self.size, ticks=5)
             time.sleep(0 if speaks else TICK)  # so that the launcher names the speaker as the first to fail
             quit_now("" if speaks else f"Rank {self.rank} stops; the output of {speaker} says why.")
 
@@ -130,6 +129,13 @@ class Watchdog:
         if frame.f_code is Watchdog.fail.__code__:
             return self.doing
         return f"{self.doing}, at {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+
+
+def wait_until(done: Callable[[], bool], ticks: int) -> None:
+    for _ in range(10 * ticks):
+        if done():
+            return
+        time.sleep(TICK / 10)
 
 
 def is_compiling_or_debugging() -> bool:

@@ -55,11 +55,11 @@ def read_graphs(path: Path, node_width: int = 0) -> list[HeteroData]:
 
 def return_chances(edges: Tensor, nodes: int) -> Tensor:
     """How likely a random walk is back after 2, 3, ... steps. That shows rings, which passing messages cannot see."""
-    chances = torch.zeros(nodes, WALKS)
-    if nodes <= 500:  # the cost is cubic
-        links = torch.zeros(nodes, nodes).index_put_((edges[0], edges[1]), torch.ones(()))
-        walk = move = links / links.sum(1, keepdim=True).clamp(min=1)
-        chances = torch.stack([(walk := walk @ move).diagonal() for _ in range(WALKS)], 1)
+    if nodes > 500:  # the cost is cubic
+        return torch.zeros(nodes, WALKS)
+    links = torch.zeros(nodes, nodes).index_put_((edges[0], edges[1]), torch.ones(()))
+    walk = move = links / links.sum(1, keepdim=True).clamp(min=1)
+    chances = torch.stack([(walk := walk @ move).diagonal() for _ in range(WALKS)], 1)
     return 3 * chances  # about as large as the other features
 
 
