@@ -13,9 +13,14 @@ from pathlib import Path
 TASK = "{{ cookiecutter.task }}"
 LAYOUT = "{{ cookiecutter.layout }}"
 NEIGHBOURS = r""" {{ cookiecutter._neighbours | tojson }} """
-ENGINE_USERS = ["predict.py", "doctor.py", "smoke.py"]
+ENGINE_USERS = ["predict.py", "predictions.py", "doctor.py", "smoke.py", "checks/*.py"]
+OWN_MODULES = ("checks", "predict", "predictions", "train")
 MAIN_GUARD = 'if __name__ == "__main__":'
 WIDTH = 120
+DIVIDER = f"""# {"=" * (WIDTH - 2)}
+# The recipe ends here. The rest is the library that it calls, which you need not read.
+# {"=" * (WIDTH - 2)}
+# ruff: noqa: E402"""
 
 Imports = dict[str, set[str]]  # "import" or "from x import" -> names
 
@@ -48,14 +53,21 @@ def take_imports(source: str, imports: Imports) -> tuple[str, str]:
         if not isinstance(node, (ast.Import, ast.ImportFrom)):  # noqa: UP038, RUF100
             break
         head = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
-        imports[re.sub(r"^from engine\.\w+", "from train", head)] |= {ast.unparse(name) for name in node.names}
+        imports[re.sub(r"^from engine\.[\w.]+", "from train", head)] |= {ast.unparse(name) for name in node.names}
         end = node.end_lineno
     return "".join(lines[: docstring.end_lineno]).rstrip(), "".join(lines[end:]).strip("\n")
 
 
-def format_imports(imports: Imports) -> str:
+def import_section(package: str) -> int:
     """As ruff sorts them: the future, the standard library, other packages, the project."""
-    standard = getattr(sys, "stdlib_module_names", None) or sys.exit("This template needs Python 3.10 or newer.")
+    if package == "__future__":
+        return 0
+    if package in sys.stdlib_module_names:
+        return 1
+    return 3 if package in OWN_MODULES else 2
+
+
+def format_imports(imports: Imports) -> str:
     sections: dict[int, list[tuple[bool, str, str]]] = defaultdict(list)
     for head, names in imports.items():
         if head == "import":
@@ -66,8 +78,7 @@ def format_imports(imports: Imports) -> str:
             wrapped = f"{head} (\n" + "".join(f"    {name},\n" for name in ordered) + ")"
             entries = [(True, head.split()[1], line if len(line) <= WIDTH else wrapped)]
         for entry in entries:
-            top = re.split(r"[. ]", entry[1])[0]
-            sections[0 if top == "__future__" else 1 if top in standard else 3 if top == "train" else 2].append(entry)
+            sections[import_section(re.split(r"[. ]", entry[1])[0])].append(entry)
     return "\n\n".join("\n".join(line for *_, line in sorted(sections[key])) for key in sorted(sections))
 
 
@@ -79,36 +90,51 @@ def defined_names(body: str) -> list[str]:
     return [name for name in names if name]
 
 
+def as_heading(name: str, docstring: str) -> str:
+    first, *rest = ast.literal_eval(docstring).strip().splitlines()
+    rule = f"# --- {name} ".ljust(WIDTH, "-")
+    return "\n".join([rule, *(f"# {line}".rstrip() for line in (first, *rest))])
+
+
 def fold(script: str, modules: dict[str, str]) -> str:
-    """One file: the script's docstring, all imports, the script, each module under its heading, the main guard."""
+    """One file: the recipe with its own imports, a divider, the library's imports and modules, and the main guard."""
+    recipe_imports: Imports = defaultdict(set)
+    docstring, body = take_imports(script, recipe_imports)
+    recipe, guard = body.split(MAIN_GUARD)
     imports: Imports = defaultdict(set)
-    docstring, body = take_imports(script, imports)
-    loop, guard = body.split(MAIN_GUARD)
-    sections = {"train.py": loop.rstrip()}
+    sections = {}
     for name, source in modules.items():
         heading, body = take_imports(source, imports)
-        rule = "# " + "-" * (WIDTH - 2)
-        sections[name] = f"{rule}\n# {heading.strip().strip(chr(34))}\n\n\n{body}"
-    imports.pop("from train import")
-    owners = {name.split()[-1]: "an import" for names in imports.values() for name in names}
+        sections[name] = f"{as_heading(name, heading)}\n\n\n{body}"
+    recipe_imports.pop("from train import", None)
+    imports.pop("from train import", None)
+    imported = [name for names in (*imports.values(), *recipe_imports.values()) for name in names]
+    refuse_clashes({"train.py": recipe, **sections}, imported)
+    new_imports = {head: names - recipe_imports.get(head, set()) for head, names in imports.items()}
+    library_imports = format_imports({head: names for head, names in new_imports.items() if names})
+    parts = [f"{docstring}\n\n{format_imports(recipe_imports)}", recipe.rstrip(), f"{DIVIDER}\n\n{library_imports}"]
+    return "\n\n\n".join(parts) + "\n\n" + "\n\n\n".join([*sections.values(), MAIN_GUARD + guard]) + "\n"
+
+
+def refuse_clashes(sections: dict[str, str], imported: list[str]) -> None:
+    owners = {name.split()[-1]: "an import" for name in imported}
     for file, text in sections.items():
         for name in defined_names(text):
             if owners.setdefault(name, file) != file:
                 sys.exit(f"Cannot fold the engine: both {owners[name]} and {file} define '{name}'.")
-    return "\n\n\n".join([f"{docstring}\n\n{format_imports(imports)}", *sections.values(), MAIN_GUARD + guard]) + "\n"
 
 
 def fold_engine() -> None:
     listing = Path("engine/__init__.py")
-    files = [Path(f"engine/{name}.py") for name in re.findall(r'^    "(\w+)",$', read(listing), re.MULTILINE)]
+    files = {name: Path(f"engine/{name}.py") for name in re.findall(r'^    "([\w/]+)",$', read(listing), re.MULTILINE)}
     if "from engine." in read(Path("train.py")):  # not so if cookiecutter was told to skip existing files
-        write(Path("train.py"), fold(read(Path("train.py")), {file.name: read(file) for file in files}))
-    for path in (path for path in map(Path, ENGINE_USERS) if "from engine." in read(path)):
+        write(Path("train.py"), fold(read(Path("train.py")), {name: read(file) for name, file in files.items()}))
+    for path in (path for pattern in ENGINE_USERS for path in Path().glob(pattern) if "from engine." in read(path)):
         imports: Imports = defaultdict(set)
         docstring, body = take_imports(read(path), imports)
         gap = "\n\n\n" if body.startswith(("def ", "class ", "@")) else "\n\n"
         write(path, f"{docstring}\n\n{format_imports(imports)}{gap}{body}\n")
-    for file in [listing, *files]:
+    for file in [listing, *files.values()]:
         file.unlink()
 
 
@@ -116,7 +142,7 @@ def main() -> None:
     pick_task()
     if LAYOUT == "single_file":
         fold_engine()
-    for folder in map(Path, ("engine", "tasks", "tests", ".")):
+    for folder in [*Path("engine").glob("[!_.]*/"), *map(Path, ("engine", "checks", "tasks", "tests", "."))]:
         for cache in ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"):  # a local checkout may have them
             shutil.rmtree(folder / cache, ignore_errors=True)
         if folder.is_dir() and not any(folder.iterdir()):

@@ -1,6 +1,7 @@
 """Several nodes in network namespaces, real Open MPI and a real one-node Slurm. Each skips where it cannot run."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,11 +16,11 @@ GATED = """
     def prepare_data(options):
         with open("prepared", "a") as file:
             print(RANK, file=file)
-    def step(model, batch):
+    def step(model, batch, context):
         if model.training and CALLS[True] >= 7 and os.path.exists(os.environ["GATE"]):
             Path(os.environ["GATE"]).write_text("reached")
             time.sleep(float(os.environ["PAUSE"]))
-        return toy.step(model, batch)
+        return toy.step(model, batch, context)
 """
 
 
@@ -99,7 +100,7 @@ def test_two_nodes_with_their_own_disks_name_a_cut_link_and_then_resume(
     gate.unlink()
     command("ip", "-n", nodes[1], "link", "set", "wire", "up")
     assert [agent.wait(120) for agent in list(launch())] == [0, 0], (tmp_path / "0.log").read_text()
-    assert "from step 5" in (tmp_path / "0.log").read_text()
+    assert re.search(r"from step [78]\b", (tmp_path / "0.log").read_text())  # rank 0 saved the last whole step
     assert_same_run(tmp_path / nodes[0] / "run", reference)
     assert [(tmp_path / name / "prepared").read_text().split() for name in nodes] == [["0", "0"], ["1", "1"]]
     assert not (tmp_path / nodes[1] / "run").exists()

@@ -8,10 +8,10 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch_geometric.data import Data
 
-from engine.batches import to_device
-from engine.devices import Member, check_precision, choose_device, obstacle, probe_hardware
-from engine.errors import UserError
-from engine.trainer import totals_of
+from engine.base.errors import UserError
+from engine.base.walk import to_device
+from engine.launch.devices import Member, check_precision, choose_device, obstacle, probe_hardware
+from engine.scoring.outputs import added_up, logged_figures, loss_figure
 
 NVIDIA = {"accelerator": "cuda", "count": 4, "backend": "nccl"}
 ONE_EACH = NVIDIA | {"count": 1, "visible": "CUDA_VISIBLE_DEVICES=0", "local_rank": 0}
@@ -104,4 +104,5 @@ def test_any_batch_moves_whole_and_logged_values_follow_the_loss():
     moved = to_device({"sample": sample, "packed": pack_sequence([ones]), "graph": Data(x=ones)}, meta)
     assert moved["sample"].tensors[0].is_meta and moved["packed"].data.is_meta and moved["graph"].x.is_meta
     assert moved["sample"].name == "text" and moved["packed"].batch_sizes.is_cpu
-    assert all(total.is_meta for _, total, _ in totals_of({"loss": ones.to(meta), "count": torch.tensor(3)}))
+    outputs = {"loss": ones.to(meta), "count": torch.tensor(3)}
+    assert added_up([loss_figure(outputs), *logged_figures(outputs, 2)], ["loss", "count"], meta).is_meta

@@ -10,8 +10,9 @@ import pytest
 from conftest import generate
 from processes import EXAMPLES, ROOT, Job, command
 
-from engine.settings import Config
-from engine.task import Task
+from engine.settings.task import TASK_FUNCTIONS
+from engine.settings.values import free_names, help_texts
+from train import Config
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 
@@ -48,14 +49,19 @@ def test_the_readmes_commands_are_targets_of_the_makefiles():
 def test_the_settings_table_is_the_codes():
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \| (.*?)(?:: `.*)? \| (yes|) \|$", page("settings.md"), re.MULTILINE)
     assert rows == [
-        (f.name.replace("_", "-"), str(f.default).lower(), f.metadata["help"], "yes" * f.metadata["free"])
+        (
+            f.name.replace("_", "-"),
+            str(f.default).lower(),
+            help_texts(Config)[f.name],
+            "yes" * (f.name in free_names(Config)),
+        )
         for f in fields(Config)
     ]
 
 
 def test_every_name_of_a_task_is_documented_in_both_manuals():
     for text in (page("tasks.md"), (EXAMPLES.parent / "README.md").read_text()):
-        assert [f.name for f in fields(Task) if f"`{f.name}" not in text] == []
+        assert [name for name in [*TASK_FUNCTIONS, "Options", "context"] if f"`{name}" not in text] == []
 
 
 def test_python_in_the_docs_is_from_recipes_that_are_tested():

@@ -3,12 +3,13 @@
 import csv
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import EXAMPLES, assert_same_run, log_rows
+from processes import EXAMPLES, assert_same_run, checkpoint, log_rows
 from torch_geometric.data import HeteroData
 from torch_geometric.io import read_tu_data
 
@@ -27,7 +28,8 @@ def example(start):
 @pytest.fixture
 def predictions(start, tmp_path):
     def predictions(data):
-        start(2, None, None, "predict.py", [tmp_path / "run" / "best.pt"], data=data).succeeded()
+        task = Path(checkpoint(tmp_path / "run")["settings"]["task"])
+        start(2, task, None, "predict.py", [tmp_path / "run" / "best.pt"], data=data).succeeded()
         with (tmp_path / "predictions.csv").open(newline="") as file:
             return [row["prediction"] for row in csv.DictReader(file)]
 

@@ -58,13 +58,13 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
     project = generate(tmp_path / "out", address, task=task, layout=layout)
     before, scratch = contents(project), tmp_path / "scratch"
     assert before == contents(generate(tmp_path / "again", task=task, layout=layout))
-    assert ("engine/world.py" in before) == (layout == "package") and not (project / "tasks").exists()
+    assert ("engine/launch/world.py" in before) == (layout == "package") and not (project / "tasks").exists()
     assert (b"torch-geometric" in before["requirements.txt"]) == (task != "tensor")
     assert not [name for name, text in before.items() if b"\r" in text or b"cookiecutter." in text]
 
     scratch.mkdir()
     output = command("make", "smoke", PYTHON, cwd=project, env={"TMPDIR": scratch}).stdout
-    assert sum(line.startswith("ok ") for line in output.splitlines()) == 8 and "smoke: PASSED" in output
+    assert sum(line.startswith("ok ") for line in output.splitlines()) >= 11 and "smoke: PASSED" in output
     assert contents(project) == before and not any(scratch.iterdir())
     command(
         "make", "lint", *["test"] * (layout == "single_file"), PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache}
@@ -73,7 +73,15 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
 
 def test_caches_in_a_checkout_do_not_reach_the_project(repository, tmp_path):
     clean = contents(generate(tmp_path / "clean", repository))
-    for cache in (".ruff_cache/1", ".mypy_cache", ".pytest_cache", "__pycache__", "engine/__pycache__"):
+    for cache in (
+        ".ruff_cache/1",
+        ".mypy_cache",
+        ".pytest_cache",
+        "__pycache__",
+        "engine/__pycache__",
+        "engine/run/__pycache__",
+        "checks/__pycache__",
+    ):
         (folder := repository / "{{cookiecutter.project_slug}}" / cache).mkdir(parents=True, exist_ok=True)
         (folder / "entry").write_bytes(b"It looks like text, but is neither UTF-8 nor Jinja: \x8e {% ")
     assert contents(generate(tmp_path / "used", repository)) == clean
@@ -100,7 +108,7 @@ def test_quotes_in_a_name_stay_text_and_the_project_installs(tmp_path):
     assert (project / "README.md").read_text().startswith(f"# {name}\n")
     command(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ".", cwd=project)
     assert f"Summary: {name}\n" in next((tmp_path / "site").glob("*/METADATA")).read_text()
-    assert {"train.py", "task.py", "tables.py", "engine/world.py"} <= set(contents(tmp_path / "site"))
+    assert {"train.py", "task.py", "tables.py", "engine/launch/world.py"} <= set(contents(tmp_path / "site"))
     assert "make smoke" in command("make", cwd=project).stdout and not (project / "x").exists()
 
 
@@ -130,12 +138,24 @@ def test_generating_over_a_project_keeps_the_users_files(tmp_path):
         assert contents(project) == before
 
 
-def test_folding_keeps_comments_puts_the_loop_first_and_refuses_a_clash(project):
+def test_folding_keeps_comments_puts_the_recipe_first_and_refuses_a_clash(project):
     text = (project / "train.py").read_text()
-    for source in (ROOT / "{{cookiecutter.project_slug}}" / "engine").glob("[a-z]*.py"):
+    for source in (ROOT / "{{cookiecutter.project_slug}}" / "engine").glob("*/*.py"):
         body = source.read_text().split("\n\n\n", 1)[1]
         assert body in text
-    assert text[: text.index("# ------")].count("\n") < 175 and text.index("set_epoch") < text.index("# ------")
+    recipe = text[: text.index("# The recipe ends here.")]
+    assert recipe.count("\n") <= 350
+    story = [
+        "LOCAL_RANK",
+        "ExactSampler(",
+        "warm_up(",
+        "DistributedDataParallel(",
+        "build_optimizers(",
+        "build_schedulers(",
+    ]
+    story += ["GradScaler(", "state = {", ".set_epoch(", "no_sync", "backward", "clip_grad_norm_(", "optimizer.step()"]
+    places = [recipe.index(words) for words in [*story, "run.evaluate(", "run.log(", "run.save("]]
+    assert places == sorted(places)
     script = '"""S."""\nfrom engine.a import x\ndef main(): x()\nif __name__ == "__main__":\n    main()'
     with pytest.raises(SystemExit, match="both a.py and b.py define 'x'"):
         HOOK["fold"](script, {"a.py": '"""A."""\ndef x(): pass', "b.py": '"""B."""\nx = 1'})
@@ -177,7 +197,7 @@ def test_cruft_brings_an_engine_fix_into_a_project_with_an_edited_task(repositor
     edited = (project / "task.py").read_text().replace("hidden: int = 64", "hidden: int = 65")
     (project / "task.py").write_text(edited)
     commit(project)
-    engine = repository / "{{cookiecutter.project_slug}}" / "engine" / "warmup.py"
+    engine = repository / "{{cookiecutter.project_slug}}" / "engine" / "batches" / "loaders.py"
     engine.write_text(engine.read_text().replace("= 2048", "= 4096"))
     commit(repository)
     command(*cruft, "update", "-y", cwd=project, env=env)

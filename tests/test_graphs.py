@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 
-from engine.data import make_splits
-from engine.errors import UserError
-from engine.packing import PackedGraphs
-from engine.schema import collate_graphs, merge_forms, scan_forms
-from engine.settings import Config
-from engine.watchdog import Watchdog
-from engine.world import World
+from engine.base.errors import UserError
+from engine.batches.loading import TaskData, make_plain_splits, prepare_graph_splits
+from engine.graphs.packing import PackedGraphs
+from engine.graphs.schema import collate_graphs, merge_layouts
+from engine.graphs.seam import survey_graphs
+from engine.launch.watchdog import Watchdog
+from engine.launch.world import World
+from train import Config
 
 WIDTHS = {"a": 3, "b": 1, "c": None}  # c has no features, only num_nodes
 RELATIONS = [("a", "r", "a"), ("a", "s", "b"), ("b", "t", "a"), ("c", "u", "b")]
@@ -41,9 +42,13 @@ def fetchers(**data):
     world = World()
     world.watchdog = Watchdog(0, 1, 1000)
     world.watchdog.closed.set()
-    task = SimpleNamespace(build_collate=None)
-    packed, general = (make_splits(task, None, data, Config(pack_gb=gb), world)[0]["train"].fetch for gb in (1, -1))
-    return packed, general
+    task, found = SimpleNamespace(build_collate=None, sample_sizes=None), []
+    for config in (Config(pack_gb=1), Config(pack_gb=-1)):
+        made = TaskData(data)
+        make_plain_splits(made, task, None, config)
+        prepare_graph_splits(made, config, world, known={}, scans={})
+        found.append(made.splits["train"].fetch_whole or made.splits["train"].fetch)
+    return found
 
 
 def edges(generator, count, sources, destinations):
@@ -144,7 +149,7 @@ def test_batches_equal_pygs_on_padded_graphs(graphs, data):
     before = [graph.clone() for graph in messy]
     packed, general = fetchers(train=messy)
     assert isinstance(packed, PackedGraphs) and not isinstance(general, PackedGraphs)
-    schema = merge_forms({"train": scan_forms(enumerate(messy), messy[0])}, {})
+    schema = merge_layouts({"train": survey_graphs(messy, range(len(messy)), None)[0][()]}, {})
     for _ in range(2):
         indices = data.draw(st.lists(st.integers(0, len(messy) - 1), min_size=1, max_size=7))
         for fetch in (packed, general, lambda chosen: collate_graphs([messy[index] for index in chosen], schema)):

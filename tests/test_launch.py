@@ -9,7 +9,7 @@ import pytest
 from oracle import SGD
 from processes import TASKS, TORCHRUN, assert_same_run, command, flags, free_port, rank_envs, wait_until
 
-from engine.rendezvous import read_place
+from engine.launch.place import read_place
 
 BASE = {**SGD, "batch_size": 12, "micro_batch_size": 4, "epochs": 2, "dropout": 0.2}
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
@@ -157,7 +157,7 @@ def test_a_stuck_rank_is_shown_with_its_file_and_line(start, variant, where, wor
 
 
 def test_a_stuck_lone_process_ends_too(start, variant):
-    output = start(1, variant("def step(model, batch): time.sleep(600)"), timeout=1).failed()
+    output = start(1, variant("def step(model, batch): time.sleep(600)"), timeout=1, val_samples=0).failed()
     assert re.search(r"rank 0: in step 1, at .*variant.py:\d+ in step", output)
 
 

@@ -1,4 +1,4 @@
-"""The tests can fail: each classic DDP mistake, put into the engine, is caught by the test that guards against it."""
+"""The tests can fail: each classic DDP mistake, put into train.py, is caught by the test that guards against it."""
 
 import shutil
 
@@ -11,34 +11,43 @@ def against_the_plain_loop(start, tmp_path):
     equivalence.test_ranks_match_the_plain_loop_in_weights_and_scores(start, tmp_path, 3, {})
 
 
-MUTANTS = {
+def with_a_time_out(start, tmp_path):
+    equivalence.test_ranks_match_the_plain_loop_in_weights_and_scores(start, tmp_path, 3, {"timeout": 3})
+
+
+MUTANTS = {  # edits to the recipe, as a user would make them
     "no set_epoch": (
-        'seed_for(self.seed, "order", self.epoch)',
-        'seed_for(self.seed, "order", 0)',
+        "sampler.set_epoch(epoch)",
+        "pass",
         equivalence.test_every_sample_is_used_once_an_epoch_in_a_new_order,
     ),
     "a padded sampler": (
-        "self.length, self.micro_size = len(dataset),",
-        "self.order = lambda: ExactSampler.order(self) % len(dataset)\n        self.length, self.micro_size = self.total_size,",
+        "    loader = training_loader(",
+        "    padding = -len(sampler.order()) % world.size\n"
+        "    sampler.order = lambda exact=sampler.order: torch.cat([exact(), exact()[:padding]])\n"
+        "    loader = training_loader(",
         against_the_plain_loop,
     ),
     "a per-rank mean": (
-        "loss * self.scale,",
-        "loss / max(count, 1) / micro.parts * self.scale * self.progress.unit,",
+        "loss = loss_sum / tally.expected_items",
+        "loss = loss_sum / micro.size / tally.expected_items * micro.global_size / run.world.size",
         against_the_plain_loop,
     ),
+    "no all-reduce": ("nullcontext() if micro.is_last else ddp.no_sync()", "ddp.no_sync()", against_the_plain_loop),
+    "no search for unused parameters": ("find_unused_parameters=True", "find_unused_parameters=False", with_a_time_out),
     "no warm-up": (
-        "    if not lazy_names(model):\n        return\n",
-        "    return\n",
+        "    warm_up(model, run)\n",
+        "",
         lazy.test_the_lazy_hetero_request_trains_on_two_ranks_as_a_plain_pyg_loop_does,
     ),
+    # And two in the library.
     "stock graph batching": (
-        "[pad(graph, schema) for graph in graphs])",
+        "[pad_graph(graph, schema) for graph in graphs], **pyg_options)",
         "graphs)",
         lazy.test_rare_relations_and_branches_are_reached_and_dead_ones_named,
     ),
     "no reseeding": (
-        'reseed(config.seed, "compute", micro.step, micro.number, device=world.device)',
+        'reseed(self.run.config.seed, "compute", micro.step, micro.number, device=world.device)',
         "pass",
         equivalence.test_dropout_and_augmentation_do_not_depend_on_ranks_or_workers,
     ),
@@ -56,8 +65,6 @@ def test_a_mutant_is_caught(project, start, tmp_path, name):
     source = (project / "train.py").read_text()
     assert before in source
     mutant = source.replace(before, after)
-    if name == "a per-rank mean":
-        mutant = mutant.replace("1 / (self.scale * count)", "1.0")
     compile(mutant, "train.py", "exec")
     (project / "train.py").write_text(mutant)
     with pytest.raises(AssertionError) as caught:

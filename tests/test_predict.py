@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import lazy_graphs
 import pytest
@@ -13,7 +14,8 @@ from processes import Job, assert_close, checkpoint, log_rows
 @pytest.fixture
 def predict(start, tmp_path):
     def predict(ranks=1, **settings):
-        return start(ranks, None, None, "predict.py", [tmp_path / "run" / "best.pt"], **settings)
+        task = Path(checkpoint(tmp_path / "run")["settings"]["task"])
+        return start(ranks, task, None, "predict.py", [tmp_path / "run" / "best.pt"], **settings)
 
     return predict
 
@@ -50,7 +52,7 @@ def test_text_stays_text_and_an_existing_file_is_kept(start, predict, variant, t
         def predict(model, batch): return {{"=name": [{texts!r}[i] for i in batch], "value": -batch}}
     """)
     start(1, task, epochs=1).succeeded()
-    start(2, None, None, "predict.py", [tmp_path / "run" / "best.pt", "--no-augment"], micro_batch_size=3).succeeded()
+    start(2, task, None, "predict.py", [tmp_path / "run" / "best.pt", "--no-augment"], micro_batch_size=3).succeeded()
     rows = read(tmp_path / "predictions.csv")
     assert [row["'=name"] for row in rows] == ["'" + text for text in texts[:5]] + texts[5:]
     assert [int(row["value"]) for row in rows] == [-n for n in range(8)]
@@ -98,7 +100,7 @@ def test_a_copied_project_predicts_with_its_own_task(project, variant, tmp_path)
     Job(first / "train.py", ["--out-dir", "runs/a", "--epochs", "1"], [{}], first).succeeded()
     shutil.copytree(first, second)
     Job(second / "predict.py", ["runs/a"], [{}], second).succeeded()
-    assert read(second / "predictions.csv") == [{"prediction": str(second / "task.py")}]
+    assert read(second / "predictions.csv") == [{"input": "0", "prediction": str(second / "task.py")}]
 
 
 def test_a_slow_write_is_not_a_stall(start, predict, variant, tmp_path):

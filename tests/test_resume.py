@@ -55,8 +55,9 @@ def test_a_signal_to_one_rank_saves_and_resuming_on_other_world_sizes_matches(st
 
 def test_a_killed_run_resumes_on_other_world_sizes_with_no_doubled_points(start, unbroken, tmp_path):
     start(2, env={"FAULT": "1 train 8 SIGKILL"}, checkpoint_every=3, **NOISY).failed()
-    assert checkpoint(tmp_path / "run")["progress"]["step"] == 6
-    start(3, env={"FAULT": "0 train 6 SIGKILL"}, checkpoint_every=3, **NOISY).failed()
+    assert checkpoint(tmp_path / "run")["progress"]["step"] == 7  # rank 0 lived to save it
+    start(3, env={"FAULT": "0 train 5 SIGKILL"}, checkpoint_every=3, **NOISY).failed()
+    assert checkpoint(tmp_path / "run")["progress"]["step"] == 10
     start(1, **NOISY).succeeded()
     assert_same_run(tmp_path / "run", unbroken)
     events = [
@@ -117,7 +118,7 @@ def test_only_rank_zero_needs_to_see_the_folder(start, unbroken, tmp_path):
 def test_torchruns_restart_finds_the_same_folder(project, variant, unbroken, tmp_path):
     task = variant("""
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            os.environ["FAULT"] = "1 train 8 SIGKILL"
+            os.environ["FAULT"] = "0 train 16 SIGKILL"  # in step 9
     """)
     script = [project / "train.py", *flags(task=task, device="cpu", **NOISY)]
     output = command(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *script, cwd=tmp_path).stdout
@@ -236,8 +237,8 @@ def test_a_damaged_checkpoint_is_named_and_kept(start, unbroken, damage):
 
 def test_a_checkpoint_with_code_in_it_or_from_the_future_is_refused(start, unbroken):
     saved = checkpoint(unbroken)
-    torch.save(saved | {"format": 2}, unbroken / "last.pt")
-    assert "has format 2" in start(out="unbroken", **NOISY).failed()
+    torch.save(saved | {"format": 3}, unbroken / "last.pt")
+    assert "has format 3" in start(out="unbroken", **NOISY).failed()
     torch.save(saved | {"extra": toy.Options()}, unbroken / "last.pt")
     assert "not from train.py" in start(out="unbroken", **NOISY).failed()
 
@@ -293,8 +294,8 @@ def test_early_stopping_is_one_decision_and_its_patience_survives_a_resume(start
 )
 def test_a_value_that_is_not_finite_stops_all_ranks_and_leaves_good_weights(start, variant, tmp_path, poison, named):
     task = variant(f"""
-        def step(model, batch):
-            outputs = toy.step(model, batch)
+        def step(model, batch, context):
+            outputs = toy.step(model, batch, context)
             return outputs | {{"loss": outputs["loss"] {poison}}} if (RANK, CALLS[True]) == (1, 7) else outputs
     """)
     assert start(2, task, checkpoint_every=1, **NOISY).failed().count(named) == 1

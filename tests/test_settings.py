@@ -5,8 +5,10 @@ import yaml
 from processes import EXAMPLES, TASKS
 from torch.distributed.run import get_args_parser
 
-from engine.errors import UserError
-from engine.settings import plain_settings, read_flags, read_settings
+from engine.base.errors import UserError
+from engine.settings.reading import read_settings
+from engine.settings.values import plain_settings
+from train import Config
 
 OPTIONS = """
 from dataclasses import dataclass, field
@@ -32,8 +34,8 @@ def read(tmp_path):
     def read(text=None, *argv):
         if text is not None:
             (tmp_path / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        _, config, options = read_settings(read_flags(argv), tmp_path)
-        return plain_settings(config, options)
+        _, config, options = read_settings(Config, argv, tmp_path)
+        return plain_settings(config, options) | {"config": None}  # as a run stores them
 
     return read
 
@@ -107,13 +109,14 @@ def test_mistakes_are_named(read, text, argv, message):
     [
         ("del step", "does not define step"),
         ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()}", 'reduction="none"'),
-        ("def step(model, batch): return toy.step(model, batch) | {'mae': 0.5}", "'mae' is a float"),
+        ("def step(model, batch): return toy.step(model, batch) | {'mae': 'low'}", "'mae' is a str"),
         ("def build_optimizer(model, config): return torch.optim.SGD(model.parameters()), None", "one optimizer"),
         ("def step(model, batch): return toy.step(model, batch)['loss']", "must return a dict of tensors"),
         ("def step(model, batch): return toy.step(model, batch) | {'weight': batch['id']}", '"weight" has shape'),
         ("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].detach()}", "depends on no parameter"),
-        ("def load_data(options): return {'train': torch.utils.data.ChainDataset([])}", "cannot be indexed"),
-        ("def load_data(options): return {'train': torch.utils.data.DataLoader([1])}", "is a DataLoader"),
+        ("def load_data(options): return {'train': iter([1])}", "cannot be indexed"),
+        ("def load_data(options): return {'train': torch.utils.data.ChainDataset([])}", "The train data is empty"),
+        ("def load_data(options): return {'train': torch.utils.data.DataLoader([1], sampler=[0])}", "has its own list"),
         ("def load_data(options): return {'train': [1], 'val': []}", "The val data is empty"),
         ("def load_data(options): return {'train': [1], 'valid': [1]}", "not ['train', 'valid']"),
         ("def describe(data): return {'classes': np.arange(3)}", "in what describe returns"),
@@ -183,6 +186,6 @@ def test_a_dataset_that_is_random_on_every_access_is_no_disagreement(start, vari
 
 @pytest.mark.parametrize("example", ["hetero_graph", "hetero_node", "tensor"])
 def test_torchrun_mistakes_no_flag_for_one_of_its_own(example):
-    _, config, options = read_settings({"task": EXAMPLES / f"{example}.py"}, home=None)
+    _, config, options = read_settings(Config, ["--task", str(EXAMPLES / f"{example}.py")], home=None)
     flags = [f"--{name.replace('_', '-')}" for name in [*plain_settings(config, options), "score", "output"]]
     assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags

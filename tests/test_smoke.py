@@ -110,7 +110,7 @@ CORRECT = {
             one, other = (model(batch + torch.randn_like(batch)) for _ in range(2))
             return {"loss": nn.functional.cross_entropy(one @ other.T, torch.arange(len(one)), reduction="none")}
         """,
-        "",
+        "--allow-local",
         "by weight",
     ),
 }
@@ -144,7 +144,7 @@ def test_a_loss_that_may_be_broadcast_or_unmasked_gets_a_note(start, variant):
             loss = (model(batch["x"][:, 0]) - batch["x"][:, 1, 0]).square()
             return {"loss": loss, "weight": loss > loss.min()}
     """
-    output = smoke(start, variant, source).succeeded()
+    output = smoke(start, variant, source, "--allow-local").succeeded()
     assert "note  the loss is n by n" in output and 'note  the loss is not 0 where "weight" is' in output
 
 

@@ -186,12 +186,6 @@ def test_sample_weights_set_how_often_each_sample_is_drawn(start, variant, tmp_p
     assert abs((drawn < 200).sum() - 1100) < 4 * math.sqrt(2200 / 4)  # half, within four standard deviations
 
 
-def test_sync_batchnorm_on_the_cpu_is_explained(start, variant):
-    assert "--sync-batchnorm has no effect" in start(2, sync_batchnorm=True, **BASE).succeeded()
-    task = variant("def build_model(options, spec): return nn.SyncBatchNorm(3)")
-    assert "Synchronised BatchNorm hangs unless" in start(2, task, out="own").failed()
-
-
 def test_a_terminal_gets_one_bar_and_a_file_gets_plain_lines(start, project, tmp_path):
     assert "\r" not in (output := start(2, **BASE).log.read_bytes().decode() + start(2, out="b", **BASE).succeeded())
     assert output.count("epoch 3  step 15") == 1 and "step/s" not in output

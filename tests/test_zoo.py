@@ -20,7 +20,9 @@ def runs(project, tmp_path_factory):
     for ranks, name, more in [(1, "one", {}), (2, "two", {"max_steps": 4, "keep": 9}), (3, "two", {"keep": 9})]:
         words = flags(task=TASKS / "zoo.py", out_dir=folder / name, **SETTINGS, **more)
         Job(project / "train.py", words, rank_envs(ranks), folder).succeeded()
-    Job(project / "predict.py", [folder / "two" / "last.pt"], rank_envs(2), folder).succeeded()
+    Job(
+        project / "predict.py", [folder / "two" / "last.pt", "--task", TASKS / "zoo.py"], rank_envs(2), folder
+    ).succeeded()
     with (folder / "predictions.csv").open(newline="") as file:
         predictions = list(csv.DictReader(file))
     one, two, first = checkpoint(folder / "one"), checkpoint(folder / "two"), checkpoint(folder / "two", "step-1.pt")

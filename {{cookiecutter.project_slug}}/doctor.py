@@ -22,15 +22,16 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from engine.devices import Member, choose_device, obstacle, probe_hardware
-from engine.errors import UserError
-from engine.rendezvous import LAUNCHERS, Place, read_place
-from engine.settings import convert, read_flags
-from engine.world import World
+from engine.base.errors import UserError
+from engine.launch.devices import Member, choose_device, obstacle, probe_hardware
+from engine.launch.place import LAUNCHERS, Place, read_place
+from engine.launch.world import World
+from engine.settings.sources import read_flags
+from engine.settings.values import convert
 
 # Only variables that steer a launch are shown. The rest of the environment may hold secrets.
 LAUNCH_VARIABLES = [
-    *(name for pair in LAUNCHERS for name in pair),
+    *(name for pair in LAUNCHERS.values() for name in pair),
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "TORCHELASTIC_RESTART_COUNT"),
     *("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_STEP_NODELIST", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_DEBUG"),
 ]

@@ -1,37 +1,70 @@
 """Predict with a checkpoint, or score it, on one process or many.
 
     python predict.py runs/NAME/best.pt --data NEW --output predictions.csv     one row per input, in input order
+    python predict.py runs/NAME/best.pt --data NEW --output embeddings.pt       tensors of any length; or .npz
     python predict.py runs/NAME/best.pt --score                                 the validation and test scores
 
 The settings are the checkpoint's. Any flag of train.py overrides them, such as --device or --micro-batch-size.
+In your own script, `model, make_batch = predict.load("runs/NAME")` gives the trained model.
 """
 
 from __future__ import annotations
 
-import csv
 import json
-import os
+import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from engine.batches import Loader, to_device
-from engine.checkpoints import read_checkpoint
-from engine.data import Split, check_dataset, load_data, make_splits
-from engine.devices import autocast, check_precision
-from engine.errors import UserError
-from engine.evaluation import evaluate, run_split
-from engine.seeds import reseed
-from engine.settings import Config, convert, read_flags, read_settings
-from engine.task import Task
-from engine.warmup import lazy_names, load_weights
-from engine.world import World
+from engine.base.errors import UserError
+from engine.base.seeds import reseed
+from engine.batches.loaders import evaluation_loader
+from engine.batches.loading import TaskData, load_task_data, make_plain_splits, prepare_graph_splits
+from engine.batches.splits import plain_split
+from engine.graphs.seam import collate_unsurveyed
+from engine.launch.devices import set_arithmetic
+from engine.launch.world import World
+from engine.model.lazy import settle_lazy_layers
+from engine.model.weights import load_weights
+from engine.run.checkpoints import Checkpoint, read_file, read_weights, upgraded
+from engine.scoring.evaluation import Evaluator, kept_outputs
+from engine.settings.reading import settle
+from engine.settings.sources import read_flags
+from engine.settings.task import Context, Task, load_task
+from engine.settings.values import convert
+from predictions import columns_for, write_predictions
+from train import Config
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass
+class Trained:
+    """A checkpoint, with its task and settings."""
+
+    checkpoint: Checkpoint
+    task: Task
+    config: Config
+    options: Any
+
+    def model(self) -> nn.Module:
+        """Lazy layers take their shapes from the checkpoint, so the new data need not reach them all."""
+        reseed(self.config.seed, "model")
+        model = self.task.build_model(self.options, self.checkpoint["spec"])
+        settle_lazy_layers(model, self.checkpoint)
+        load_weights(model, self.checkpoint["model"], self.checkpoint["omitted"])
+        return model.eval()
+
+    def inputs(self) -> Any:
+        if not self.task.load_inputs:
+            raise UserError("To predict, the task needs load_inputs(options, spec) and predict(model, batch).")
+        reseed(self.config.seed, "data")
+        return self.task.load_inputs(self.options, self.checkpoint["spec"])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,132 +73,126 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(__doc__)
     with World() as world:
         flags = read_flags(argv[1:])
-        score = convert("score", flags.pop("score", False), bool)
-        output = convert("output", flags.pop("output"), Path) if "output" in flags else None
+        only_scores = convert("score", flags.pop("score", False), bool)
+        output = convert("output", flags.pop("output", "predictions.csv"), Path)
         world.join(flags.get("device", "auto"), convert("timeout", flags.get("timeout", Config.timeout), float))
-        path = Path(argv[0], "best.pt") if Path(argv[0]).is_dir() else Path(argv[0])
-        checkpoint = read_checkpoint(path, world)
-        stored = stored_settings(checkpoint, path)
-        given = {name: value for name, value in stored.items() if f"no_{name}" not in flags} | flags
-        try:
-            task, config, options = read_settings(given, home=None)
-        except UserError as error:
-            raise UserError(
-                f"{error}\nThe settings are those of {path}. Was it trained with {given['task']}?"
-            ) from None
-        world.say(f"Using {path} with {config.task or 'the built-in demo'}")
-        check_precision(config.precision, world.device)
-        if score:
-            return score_splits(task, config, options, checkpoint, world)
-        if world.rank == 0 and (output := output or Path("predictions.csv")).exists():
-            raise UserError(f"{output} exists. Remove it, or pass another --output.")
-        parts = predict_parts(task, config, options, checkpoint, world)
-        if output and world.rank == 0:
-            with world.watchdog.patience(f"writing {output}"):
-                rows = write_csv(output, parts)
-            world.say(f"Wrote {rows} rows to {output}")
+        path = checkpoint_file(argv[0])
+        trained = with_its_task(read_weights(path, world), path, flags)
+        world.say(f"Using {path} with {trained.config.task or 'the built-in demo'}")
+        set_arithmetic(trained.config, world.device, world.cleanup)
+        if only_scores:
+            world.say(json.dumps(score_splits(trained, world)))
+        else:
+            predict_into(output, trained, world)
 
 
-def stored_settings(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The run's settings. A project that was copied or moved with its runs uses its own task file."""
-    settings = checkpoint["settings"] | {"workers": 0}
-    if settings["task"]:
-        stored, here = Path(settings["task"]), Path(__file__).resolve().parent
-        same_place = Path(os.path.normpath(path.absolute().parent / os.path.relpath(stored, settings["out_dir"])))
-        candidates = [same_place] * same_place.resolve().is_relative_to(here) + [stored, here / stored.name]
-        settings["task"] = next((candidate for candidate in candidates if candidate.is_file()), stored)
-    return settings
+def load(path: str | Path, **flags: Any) -> tuple[nn.Module, Callable[[list[Any]], Any]]:
+    """The trained model, on the CPU and in evaluation mode, and the function that makes its batch from some samples.
+
+    `flags` override the stored settings, as in load("runs/first", task="my_task.py").
+    """
+    path = checkpoint_file(path)
+    trained = with_its_task(upgraded(read_file(path), path), path, flags)
+    task = trained.task
+
+    @cache
+    def tasks_collate() -> Any:
+        if task.load_inputs and task.build_collate:
+            return task.build_collate(trained.options, {"predict": trained.inputs()}, "predict")
+        return (
+            task.build_collate(trained.options, task.load_data(trained.options), "val") if task.build_collate else None
+        )
+
+    def make_batch(samples: list[Any]) -> Any:
+        collate = tasks_collate()
+        return collate(list(samples)) if collate else collate_unsurveyed(list(samples), trained.checkpoint["schemas"])
+
+    return trained.model(), make_batch
 
 
-@torch.no_grad()
-def restore_model(task: Task, options: Any, checkpoint: Any, call: Any, split: Split, world: World) -> nn.Module:
-    """Shapes come from the checkpoint, so the new data need not reach every lazy layer."""
-    with world.watchdog.patience("building the model"):
-        reseed(checkpoint["settings"]["seed"], "model", device=world.device)
-        model = task.build_model(options, checkpoint["spec"]).to(world.device).eval()
-        was_lazy = lazy_names(model)
-        load_weights(model, checkpoint)
-        for module in model.modules():  # torch's lazy norm layers learn their width only if they are not loaded first
-            if getattr(module, "num_features", None) == 0 and getattr(module, "weight", None) is not None:
-                vars(module)["num_features"] = len(module.get_parameter("weight"))
-        if was_lazy:  # a lazy layer may reset itself on its first call, so get that over with and load again
-            with autocast(checkpoint["settings"]["precision"], world.device):
-                call(model, to_device(split.fetch([0, 0]), world.device))
-            load_weights(model, checkpoint)
-    return model
+def checkpoint_file(given: str | Path) -> Path:
+    return Path(given, "best.pt") if Path(given).is_dir() else Path(given)
 
 
-def score_splits(task: Task, config: Config, options: Any, checkpoint: dict[str, Any], world: World) -> None:
-    data, spec = load_data(task, options, config.seed, world)
-    if repr(spec) != repr(checkpoint["spec"]):
+def with_its_task(checkpoint: Checkpoint, path: Path, flags: dict[str, Any]) -> Trained:
+    stored = checkpoint["settings"]
+    if not stored:
+        raise UserError(f"{path} holds weights alone. Give a checkpoint of train.py, which has the settings too.")
+    task_file = convert("task", flags["task"], Path | None) if "task" in flags else own_task_file(stored["task"], path)
+    task = load_task(task_file)
+    try:
+        config, options = settle(Config, task, stored | {"workers": 0}, flags | {"task": task_file})
+    except UserError as error:
+        raise UserError(f"{error}\nThe settings are those of {path}. Was it trained with {task_file}?") from None
+    progress = checkpoint["progress"]
+    epoch = max(0, progress["epoch"] - (progress["step_in_epoch"] == 0))
+    lengths = progress["step"], epoch, checkpoint["total_steps"]
+    task.context = Context("predict", *lengths, options=options, spec=checkpoint["spec"], out_dir=path.parent)
+    return Trained(checkpoint, task, config, options)
+
+
+def own_task_file(stored: str | None, path: Path) -> Path | None:
+    """A checkpoint may be anyone's, so it can choose only among this project's own tasks: here, or in tasks/."""
+    if stored is None:
+        return None
+    original = Path(stored)
+    folder = "tasks" if original.parent.name == "tasks" else ""
+    own = HERE / folder / original.name
+    is_task = own.suffix == ".py" and own.is_file() and re.search(rb"load_data|import \*", own.read_bytes())
+    was_in_a_project = (original.parents[1 if folder else 0] / "predict.py").exists()
+    is_namesake = is_task and original.is_file() and not was_in_a_project and original.read_bytes() != own.read_bytes()
+    if not is_task or is_namesake or own.stem in ("train", "predict", "smoke"):
+        raise UserError(
+            f"{path} was trained with {stored}, which is not one of this project's own tasks. "
+            "If you trust that file to be run, name it with --task."
+        )
+    return own
+
+
+def score_splits(trained: Trained, world: World) -> dict[str, Any]:
+    task, config, checkpoint = trained.task, trained.config, trained.checkpoint
+    data = load_task_data(task, trained.options, config, world, known=checkpoint["schemas"], scans={})
+    if repr(data.spec) != repr(checkpoint["spec"]):
         world.say("This data's spec is not the checkpoint's. Scores hold only if labels are numbered in the same way.")
-    splits, _ = make_splits(task, options, data, config, world, known=checkpoint["schema"])
-    loaders = [Loader(name, splits[name], config, world) for name in ("val", "test") if name in splits]
-    if not loaders:
+    splits = [data.splits[name] for name in ("val", "test") if name in data.splits]
+    if not splits:
         raise UserError("The task has no 'val' or 'test' split to score.")
-    model = restore_model(task, options, checkpoint, task.step, splits[loaders[0].name], world)
-    scores: dict[str, float] = {}
-    for loader in loaders:
-        scores |= evaluate(model, task, loader, config) or {}
-    world.say(json.dumps(scores))
+    with world.watchdog.patience("building the model"):
+        model = trained.model().to(world.device)
+    evaluator = Evaluator(task, config, world, data.given)
+    scores: dict[str, Any] = {}
+    for split in splits:
+        scores |= evaluator.scores(model, evaluation_loader(split, config, world, bool(task.batch_loss))) or {}
+    return scores
 
 
-def predict_parts(
-    task: Task, config: Config, options: Any, checkpoint: dict[str, Any], world: World
-) -> list[dict[str, Any]]:
-    """On rank 0, the columns of each micro-batch, in input order."""
-    if not (task.load_inputs and task.predict):
+def predict_into(output: Path, trained: Trained, world: World) -> None:
+    task, config, known = trained.task, trained.config, trained.checkpoint["schemas"]
+    if world.rank == 0 and output.exists():
+        raise UserError(f"{output} exists. Remove it, or pass another --output.")
+    if not task.predict:
         raise UserError("To predict, the task needs load_inputs(options, spec) and predict(model, batch).")
     with world.watchdog.patience("loading inputs"):
-        reseed(config.seed, "data")
-        inputs = task.load_inputs(options, checkpoint["spec"])
-    check_dataset("input", inputs)
-    splits, schema = make_splits(task, options, {"predict": inputs}, config, world, known=checkpoint["schema"])
-    if checkpoint["schema"] and (unknown := [key for key in schema if key not in checkpoint["schema"]]):
+        data = TaskData({"predict": trained.inputs()})
+        if plain_split("input", data.given["predict"], None).has_lanes:
+            raise UserError("Lanes have no order for the predictions to keep. Return a dataset or an IterableDataset.")
+        make_plain_splits(data, task, trained.options, config)
+    prepare_graph_splits(data, config, world, known, scans={})
+    unknown = [key for place in known for key in data.schemas.get(place, {}) if key not in known[place]]
+    if unknown:
         raise UserError(f"The model has never seen the types {unknown}. Drop them from the inputs, or train with them.")
-    loader = Loader("predict", splits["predict"], config, world)
-    model = restore_model(task, options, checkpoint, task.predict, splits["predict"], world)
-    mine = {
-        micro.number: columns_of(result, micro.size) for micro, result in run_split(model, task.predict, loader, config)
-    }
-    shares = world.gather(json.dumps(list(mine.items()), default=str))
-    with world.watchdog.patience("joining the predictions"):
-        parts = sorted((item for share in shares for item in json.loads(share)), key=lambda item: item[0])
-        return [columns for _, columns in parts]
-
-
-def columns_of(result: Any, size: int) -> dict[str, list[Any]]:
-    columns = result if isinstance(result, dict) else {"prediction": result}
-    columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in columns.items()}
-    for name, values in columns.items():
-        if not isinstance(values, list | tuple) or len(values) != size:
-            raise UserError(f"predict must return one '{name}' for each of the {size} inputs, as a tensor or list.")
-    return columns
-
-
-def cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, so such text gets a leading apostrophe."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        with suppress(ValueError):
-            if value[-1].isdigit() and float(value) is not None:
-                return value  # a number, such as the label -1
-        return "'" + value
-    return value
-
-
-def write_csv(path: Path, parts: list[dict[str, list[Any]]]) -> int:
-    names, rows = list(dict.fromkeys(name for part in parts for name in part)), 0
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(cell, names))
-        for part in parts:
-            columns = [part.get(name, []) for name in names]
-            writer.writerows(zip_longest(*(c if {*map(type, c)} <= {int, float} else map(cell, c) for c in columns)))
-            rows += max(map(len, columns))
-    return rows
+    with world.watchdog.patience("building the model"):
+        model = trained.model().to(world.device)
+    loader = evaluation_loader(data.splits["predict"], config, world)
+    own = [
+        tuple(kept_outputs(micro, columns_for(output, result, micro.size)))
+        for micro, result in Evaluator(task, config, world).outputs(model, task.predict, loader)
+    ]
+    shares = world.gather(own)
+    if world.rank == 0:
+        with world.watchdog.patience(f"writing {output}"):
+            rows = write_predictions(output, [part for share in shares for part in share])
+        world.say(f"Wrote predictions for {rows} inputs to {output}")
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ def observe(model, batch):
         )
 
 
-def step(model, batch):
-    observe(model, batch)
+def step(model, batch, context=None):
+    is_trial = context and context.split == "val" and context.step == 0
+    if not (context and context.is_repeat) and not is_trial:
+        observe(model, batch)
     logits, labelled = model(batch), batch["y"] != -100
     loss = nn.functional.cross_entropy(logits.transpose(1, 2), batch["y"], reduction="none")
     return {"loss": loss, "weight": labelled, "accuracy": (logits.argmax(2) == batch["y"])[labelled]}

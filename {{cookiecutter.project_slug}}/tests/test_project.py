@@ -25,12 +25,11 @@ def test_a_short_run_logs_a_finite_loss_and_saves_finite_weights(run):
 
 
 def test_predictions_are_repeatable_and_one_for_each_input(run, tmp_path):
-    checkpoint = torch.load(run / "best.pt", weights_only=True)
-    task, _, options = predict.read_settings(checkpoint["settings"], home=None)
-    if not (task.load_inputs and task.predict):
+    trained = predict.with_its_task(torch.load(run / "best.pt", weights_only=True), run / "best.pt", flags={})
+    if not (trained.task.load_inputs and trained.task.predict):
         pytest.skip("the task does not predict")
     for name in ("a.csv", "b.csv"):
         predict.main([str(run / "best.pt"), "--output", str(tmp_path / name)])
     assert (tmp_path / "a.csv").read_bytes() == (tmp_path / "b.csv").read_bytes()
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:
-        assert len(list(csv.DictReader(file))) == len(task.load_inputs(options, checkpoint["spec"]))
+        assert len(list(csv.DictReader(file))) == len(trained.inputs())
