@@ -35,13 +35,15 @@ def write(path: Path, text: str) -> None:
 
 def pick_task() -> None:
     """Move the chosen example up, and drop the others. A task or settings file of the user's is never replaced."""
-    for task, neighbours in json.loads(NEIGHBOURS).items():
-        names = {f"{task}.py": "task.py", f"{task}.yaml": "config.yaml", **{f"{n}.py": f"{n}.py" for n in neighbours}}
-        for source, target in names.items():
-            if task == TASK and Path(target).exists():
-                print(f"Kept your {target}.")
-            elif task == TASK:
-                shutil.copy(Path("tasks", source), target)
+    neighbours = json.loads(NEIGHBOURS)
+    chosen = {f"{TASK}.py": "task.py", f"{TASK}.yaml": "config.yaml"}
+    for source, target in (chosen | {f"{name}.py": f"{name}.py" for name in neighbours[TASK]}).items():
+        if Path(target).exists():
+            print(f"Kept your {target}.")
+        else:
+            shutil.copy(Path("tasks", source), target)
+    for task, names in neighbours.items():
+        for source in (f"{task}.py", f"{task}.yaml", *(f"{name}.py" for name in names)):
             Path("tasks", source).unlink(missing_ok=True)
 
 
@@ -105,6 +107,7 @@ def fold(script: str, modules: dict[str, str]) -> str:
     sections = {}
     for name, source in modules.items():
         heading, body = take_imports(source, imports)
+        body = re.sub(r"^__all__ = \[.*?\]\n+", "", body, flags=re.DOTALL)
         sections[name] = f"{as_heading(name, heading)}\n\n\n{body}"
     recipe_imports.pop("from train import", None)
     imports.pop("from train import", None)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from cookiecutter.main import cookiecutter
 from hypothesis import settings
+from oracle import IN_ORDER, module_of
 from processes import ROOT, TASKS, Job, flags, rank_envs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -64,3 +65,16 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def rows(variant, start):
+    """Write a variant of tests/tasks/rows.py. It gives that file's names, and `run` to start it in the plain order."""
+
+    def rows(source="", name="variant"):
+        path = variant(source, base="rows", name=name)
+        task = module_of(path)
+        task.path, task.run = path, lambda ranks=2, **settings: start(ranks, path, **IN_ORDER | settings)
+        return task
+
+    return rows

@@ -1,5 +1,8 @@
 """The plain single-process loop that the engine must equal. It uses torch's own mean, optimizers and schedulers."""
 
+import runpy
+from types import SimpleNamespace
+
 import torch
 import toy
 from torch import nn
@@ -51,3 +54,35 @@ SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "sc
 
 def plain_sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+IN_ORDER = {"optimizer": "sgd", "lr": 0.1, "schedule": "constant", "batch_size": 8, "epochs": 3, "shuffle": False}
+
+
+def module_of(path):
+    return SimpleNamespace(**runpy.run_path(str(path)))
+
+
+def plain_in_order(task, model=None, optimizers=None, loss=None, before=None, after=None, epochs=3, size=8, skip=()):
+    """A plain loop over the task's training data in its own order, as with IN_ORDER. Return the model."""
+    model, data = model or task.build_model(None, None), task.load_data(None)["train"]
+    collate = task.build_collate(None, None, "train") if hasattr(task, "build_collate") else default_collate
+    optimizers = optimizers or [torch.optim.SGD(model.parameters(), 0.1)]
+    starts = [start for _ in range(epochs) for start in range(0, len(data), size)]
+    for step, start in enumerate(starts):
+        batch = collate([data[index] for index in range(start, min(start + size, len(data)))])
+        if before:
+            before(model, step)
+        if start not in skip:
+            model.zero_grad()
+            (loss(model, batch, step) if loss else task.step(model, batch)["loss"].mean()).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        if after:
+            after(model, step)
+    return model
+
+
+@torch.no_grad()
+def plain_val_loss(task, model):
+    return task.step(model.eval(), default_collate(list(task.load_data(None)["val"])))["loss"].mean().item()

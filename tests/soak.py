@@ -11,6 +11,8 @@ from collections import Counter
 import pytest
 from oracle import SGD
 from processes import TASKS, assert_same_run, checkpoint, flags, log_rows, rank_envs, wait_until
+from test_same_bits import check_example
+from test_traits import check_mix
 
 SETTINGS = {**SGD, "schedule": "cosine", "batch_size": 12, "micro_batch_size": 4, "epochs": 3, "dropout": 0.3}
 SETTINGS |= {"augment": True, "checkpoint_every": 2}
@@ -74,3 +76,15 @@ def test_100_runs_in_a_row_exit_cleanly_and_leave_no_process(project, tmp_path):
         for rank in ranks:
             with pytest.raises(ProcessLookupError):
                 os.killpg(rank.pid, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*scheduler.step")
+def test_300_random_mixes_of_traits_match_a_plain_loop_or_are_refused_by_name(start, tmp_path):
+    trained = sum(check_mix(start, tmp_path, seed) for seed in range(1000, 1300))
+    print(f"\n{trained} of 300 mixes trained and matched; the others were refused by name")
+    assert trained > 200
+
+
+@pytest.mark.parametrize("name", ["hetero_graph", "hetero_node", "tensor"])
+def test_300_deterministic_steps_of_an_example_end_in_the_same_bits(start, variant, tmp_path, name):
+    check_example(start, variant, tmp_path, name, ranks=(2, 3, 4), steps=300)

@@ -1,6 +1,7 @@
 """Several nodes in network namespaces, real Open MPI and a real one-node Slurm. Each skips where it cannot run."""
 
 import os
+import pty
 import re
 import shutil
 import socket
@@ -204,3 +205,46 @@ def test_slurm_requeues_at_the_time_limit_and_on_pre_emption_and_the_run_matches
     )
     assert_same_run(tmp_path / "both", reference)
     assert checkpoint(tmp_path / "both")["progress"]["step"] == 15
+
+
+def test_in_a_job_array_only_the_stopped_element_is_requeued(slurm, project, rows, tmp_path):
+    """The last element to start has the array's own number as its SLURM_JOB_ID."""
+    task = rows("""
+        import signal
+        def before_step(model, context):
+            is_last = os.environ["SLURM_JOB_ID"] == os.environ["SLURM_ARRAY_JOB_ID"]
+            if is_last and context.step == 2 and "SLURM_RESTART_COUNT" not in os.environ:
+                signal.raise_signal(signal.SIGUSR1)
+    """)
+    for name in ("train.py", "slurm.sbatch"):
+        shutil.copy(project / name, tmp_path)
+    words = [
+        "--parsable",
+        "--array=0-1%1",
+        "-o",
+        tmp_path / "%a.log",
+        "slurm.sbatch",
+        "--task",
+        task.path,
+        "--device",
+        "cpu",
+    ]
+    job = command("sbatch", *words, cwd=tmp_path, env=slurm | {"PYTHON": sys.executable}).stdout.strip()
+
+    def states():
+        lines = command("squeue", "-hr", "--states=all", "-j", job, "-o", "%K %T", env=slurm).stdout.splitlines()
+        return dict(map(str.split, lines))
+
+    wait_until(lambda: (tmp_path / "1.log").exists() and "Stopped" in (tmp_path / "1.log").read_text(), timeout=120)
+    wait_until(lambda: states()["1"] == "PENDING")
+    assert states() == {"0": "COMPLETED", "1": "PENDING"}
+
+
+def test_a_program_started_from_an_interactive_step_is_one_process(slurm, project, tmp_path):
+    ours, theirs = pty.openpty()
+    inner = f"{sys.executable} {project / 'train.py'} --epochs 1 --device cpu --timeout 10 > log 2>&1"
+    words = ["srun", "-n2", "--pty", "bash", "-c", f'[ "$SLURM_PROCID" != 0 ] || {inner}']
+    env = os.environ | {name: str(value) for name, value in slurm.items()}
+    subprocess.run(words, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path, env=env, timeout=90)
+    os.close(ours)
+    assert "1 rank(s)" in (tmp_path / "log").read_text() and "Done" in (tmp_path / "log").read_text()

@@ -8,9 +8,17 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch_geometric.data import Data
 
-from engine.base.errors import UserError
+from engine.base.errors import UserError, cure_for
 from engine.base.walk import to_device
-from engine.launch.devices import Member, check_precision, choose_device, obstacle, probe_hardware
+from engine.launch.devices import (
+    Member,
+    check_precision,
+    choose_device,
+    hides_devices_from_neighbours,
+    obstacle,
+    probe_hardware,
+    tune_process,
+)
 from engine.scoring.outputs import added_up, logged_figures, loss_figure
 
 NVIDIA = {"accelerator": "cuda", "count": 4, "backend": "nccl"}
@@ -84,6 +92,24 @@ def test_a_vendor_gpu_is_used_because_torch_offers_it(monkeypatch):
     probe_hardware(me)
     assert (obstacle(me), me.backend, choose_device("auto", me, [me])) == ("", "nccl", torch.device("cuda", 1))
     assert "HIP_VISIBLE_DEVICES=0,1" in me.visible
+
+
+def test_one_gpu_a_task_is_recognised_so_that_its_cure_can_be_given():
+    def isolated(*machines):
+        return hides_devices_from_neighbours([Member(rank, 2, "a", **machine) for rank, machine in enumerate(machines)])
+
+    assert isolated(ONE_EACH, ONE_EACH) and not isolated(ONE_EACH) and not isolated(NVIDIA, NVIDIA)
+    assert "--gpus-per-node" in cure_for(RuntimeError("NCCL error: unhandled cuda error, invalid device ordinal"))
+
+
+@pytest.mark.parametrize("own_cores, threads", [(True, 8), (False, 1)])
+def test_threads_are_divided_only_among_ranks_that_share_their_cores(monkeypatch, own_cores, threads):
+    members, chosen = [Member(rank, 8, "a", cores=rank * own_cores) for rank in range(8)], []
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    tune_process(torch.device("cuda", 0), members, members[0])
+    assert chosen == [threads]
 
 
 def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):

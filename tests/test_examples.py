@@ -13,9 +13,10 @@ from processes import EXAMPLES, assert_same_run, checkpoint, log_rows
 from torch_geometric.data import HeteroData
 from torch_geometric.io import read_tu_data
 
-from graph_data import WALKS, program_graphs, read_graphs
+from graph_data import program_graphs, read_graphs
 from neighbours import NeighbourSampler
 from node_data import citation_graph
+from tu_folders import WALKS
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_a_tu_folder_keeps_its_label_numbers_and_graphs_without_edges(tmp_path):
     assert first["node"].x[:, 1 + WALKS :].tolist() == [[0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]
     assert first["node"].x[:, 0].tolist() == [1, 1] and [first.y, second.y] == [-1, 1]
     assert first["label1"].edge_index.tolist() == [[0], [1]] and first["label3"].edge_index.tolist() == [[1], [0]]
-    assert second.edge_types == [("node", "to", "sink")]
+    assert [edges.shape[1] for edges in second.edge_index_dict.values()] == [1, 0, 0]
     with pytest.raises(SystemExit, match="T_node_labels.txt has 2 rows"):
         read_graphs(write_tu(tmp_path / "short", A="1, 2", graph_indicator="1;1;2", node_labels="0;1"))
     with pytest.raises(SystemExit, match="no edge may join two graphs"):
@@ -116,7 +117,10 @@ def test_a_file_of_graphs_trains_and_predicts_in_the_users_labels(example, predi
         del graph.y
     torch.save(graphs[:5], tmp_path / "new.pt")
     assert predictions(tmp_path / "new.pt") == ["-1", "7", "-1", "7", "-1"]
-    assert "Graph 0 needs one whole number" in example("hetero_graph", data=tmp_path / "new.pt", out="b").failed()
+    assert (
+        "Graph 0 needs a class, labels or numbers as its y"
+        in example("hetero_graph", data=tmp_path / "new.pt", out="b").failed()
+    )
     torch.save([print], tmp_path / "code.pt")
     assert "must be a saved list of HeteroData" in example("hetero_graph", data=tmp_path / "code.pt", out="b").failed()
 
@@ -191,3 +195,23 @@ def test_every_subset_of_neighbours_is_equally_likely():
     batch = NeighbourSampler(graph, "a", [2])([0] * 10_000)
     counts = Counter(map(tuple, batch["b"].n_id[batch["r"].edge_index[0]].view(-1, 2).sort(1).values.tolist()))
     assert len(counts) == 10 and all(abs(count - 1000) < 4 * 30 for count in counts.values())
+
+
+def test_a_row_of_only_separators_cannot_shift_predictions_and_a_blank_line_is_no_row(
+    example, start, predictions, tmp_path
+):
+    lines = ["a,b,kind", *(f"{n},{n % 7},{'xy'[n % 2]}" for n in range(40))]
+    (tmp_path / "train.csv").write_text("\n".join([*lines[:9], ",,", *lines[9:]]))
+    example("tensor", data=tmp_path / "train.csv", epochs=1).succeeded()
+    refused = start(1, EXAMPLES / "tensor.py", None, "predict.py", [tmp_path / "run"]).failed()
+    assert "data row 9 has only separators" in refused
+    (tmp_path / "new.csv").write_text("\n".join([*lines[:9], "", *lines[9:], ",,"]))
+    assert len(predictions(tmp_path / "new.csv")) == 40
+
+
+def test_labels_that_differ_only_in_capitals_are_named(example, tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "a,kind\n" + "".join(f"{n},{['Setosa', 'other', 'setosa'][n % 3]}\n" for n in range(60))
+    )
+    assert "Are 'Setosa' and 'setosa' one class?" in example("tensor", 1, data=tmp_path / "t.csv").failed()
+    assert "Done" in example("tensor", 1, data=tmp_path / "t.csv", epochs=1, cased_labels=True).succeeded()

@@ -109,6 +109,8 @@ def test_quotes_in_a_name_stay_text_and_the_project_installs(tmp_path):
     command(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ".", cwd=project)
     assert f"Summary: {name}\n" in next((tmp_path / "site").glob("*/METADATA")).read_text()
     assert {"train.py", "task.py", "tables.py", "engine/launch/world.py"} <= set(contents(tmp_path / "site"))
+    words = [sys.executable, "-m", "train", "--max-steps", "1", "--device", "cpu"]
+    assert "batch_size 128" in command(*words, cwd=tmp_path, env={"PYTHONPATH": tmp_path / "site"}).stdout
     assert "make smoke" in command("make", cwd=project).stdout and not (project / "x").exists()
 
 

@@ -12,7 +12,7 @@ from engine.base.errors import UserError
 from engine.batches.loading import TaskData, make_plain_splits, prepare_graph_splits
 from engine.graphs.packing import PackedGraphs
 from engine.graphs.schema import collate_graphs, merge_layouts
-from engine.graphs.seam import survey_graphs
+from engine.graphs.seam import survey_in_memory
 from engine.launch.watchdog import Watchdog
 from engine.launch.world import World
 from train import Config
@@ -148,8 +148,8 @@ def test_batches_equal_pygs_on_padded_graphs(graphs, data):
     messy, tidy = graphs
     before = [graph.clone() for graph in messy]
     packed, general = fetchers(train=messy)
-    assert isinstance(packed, PackedGraphs) and not isinstance(general, PackedGraphs)
-    schema = merge_layouts({"train": survey_graphs(messy, range(len(messy)), None)[0][()]}, {})
+    assert isinstance(packed, PackedGraphs) == (len(messy) > 1) and not isinstance(general, PackedGraphs)
+    schema = merge_layouts({"train": survey_in_memory(messy, range(len(messy))).survey[()]}, {})
     for _ in range(2):
         indices = data.draw(st.lists(st.integers(0, len(messy) - 1), min_size=1, max_size=7))
         for fetch in (packed, general, lambda chosen: collate_graphs([messy[index] for index in chosen], schema)):
@@ -171,7 +171,7 @@ def test_an_in_memory_dataset_gives_pygs_batches_from_its_own_storage(graphs, da
     packed, _ = fetchers(train=view)
     indices = data.draw(st.lists(st.integers(0, len(view) - 1), min_size=1, max_size=7))
     assert_equal_batches(packed(indices), [view[index] for index in indices])
-    if type(tidy[0]) in (Data, HeteroData):
+    if type(tidy[0]) in (Data, HeteroData) and len(view) > 1:
         assert packed.columns["", "y"].values is dataset._data.y
 
 

@@ -10,6 +10,7 @@ from oracle import SGD
 from processes import TASKS, TORCHRUN, assert_same_run, command, flags, free_port, rank_envs, wait_until
 
 from engine.launch.place import read_place
+from engine.launch.watchdog import Watchdog
 
 BASE = {**SGD, "batch_size": 12, "micro_batch_size": 4, "epochs": 2, "dropout": 0.2}
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
@@ -29,12 +30,42 @@ MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORL
         (SRUN | TORCH, (5, 8, "head")),
         (SRUN | MPI, (1, 2, "127.0.0.1")),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MASTER_ADDR": "head"}, (1, 2, "head")),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}, (0, 1, "")),
         (TORCH | {"MASTER_ADDR": "localhost"}, (5, 8, "127.0.0.1")),
     ],
 )
 def test_each_launchers_variables_give_the_rank_size_and_address(env, expected):
     place = read_place(env)
     assert (place.rank, place.size, place.address) == expected
+
+
+def test_mpirun_in_an_allocation_derives_one_port_though_only_remote_ranks_have_a_step():
+    shared = MPI | {
+        "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
+        "MASTER_ADDR": "head",
+        "SLURM_JOB_ID": "7",
+        "PMIX_NAMESPACE": "job",
+    }
+    assert read_place(shared | {"OMPI_COMM_WORLD_RANK": "0"}).port == read_place(shared | {"SLURM_STEP_ID": "0"}).port
+
+
+def test_a_thousand_ranks_ask_the_store_no_more_often_than_twenty():
+    """Each poll is four requests."""
+    watchdogs = [Watchdog(0, size, timeout=300) for size in (20, 1000)]
+    for watchdog in watchdogs:
+        watchdog.closed.set()
+    assert [watchdog.size / watchdog.period for watchdog in watchdogs] == [100, 100]
+
+
+def test_only_rank_zero_reads_the_roll_while_it_waits(start, variant):
+    task = variant("""
+        loads, reads = __import__("json").loads, []
+        __import__("json").loads = lambda text, **more: reads.append(b"local_rank" in text if type(text) is bytes else 0) or loads(text, **more)
+        time.sleep(2 * (RANK == 2))
+        def before_step(model, context):
+            assert RANK == 0 or sum(reads) == 3, reads
+    """)
+    assert "Done" in start(3, task, epochs=1).succeeded()
 
 
 @pytest.mark.parametrize(

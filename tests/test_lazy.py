@@ -49,7 +49,8 @@ def test_rare_relations_and_branches_are_reached_and_dead_ones_named(start, tmp_
     [
         ("stored(graphs)", "packed"),
         ("Subset(stored(graphs), range(len(graphs)))", "packed"),
-        ("OnDisk(graphs)", "one by one"),
+        ("OnDisk(graphs)", "packed"),
+        ("OnDisk(graphs, draws=True)", "one by one"),
     ],
 )
 def test_every_kind_of_graph_dataset_gives_the_lists_result(start, variant, tmp_path, wrap, path):
@@ -62,9 +63,9 @@ def test_every_kind_of_graph_dataset_gives_the_lists_result(start, variant, tmp_
             dataset.data, dataset.slices = dataset.collate(graphs[::-1])
             return dataset[::-1]
         class OnDisk:
-            def __init__(self, graphs): self.graphs = graphs
+            def __init__(self, graphs, draws=False): self.graphs, self.draws = graphs, draws
             def __len__(self): return len(self.graphs)
-            def __getitem__(self, index): return self.graphs[index].clone()
+            def __getitem__(self, index): return (torch.rand(int(self.draws)), self.graphs[index].clone())[1]
         def load_data(options):
             return {{split: {wrap} for split, graphs in lazy_graphs.load_data(options).items()}}
     """,

@@ -114,3 +114,33 @@ def test_a_slow_write_is_not_a_stall(start, predict, variant, tmp_path):
     start(1, task, epochs=1).succeeded()
     predict(2, timeout=2).succeeded()
     assert len(read(tmp_path / "predictions.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    "stored", ["runs/theirs/task.py", "runs/theirs/tasks/evil.py", "/nowhere/evil.py", "doctor.py"]
+)
+def test_a_checkpoint_cannot_choose_a_file_that_is_not_the_projects_own_task(project, variant, tmp_path, stored):
+    folder = shutil.copytree(project, tmp_path / "project")
+    Job(
+        folder / "train.py", ["--task", variant(""), "--out-dir", "runs/theirs", "--epochs", "1"], [{}], folder
+    ).succeeded()
+    (folder / "runs" / "theirs" / "tasks").mkdir()
+    for name in ("task.py", "tasks/evil.py"):
+        (folder / "runs" / "theirs" / name).write_text("open('ran', 'w')  # load_data")
+    (folder / "runs" / "theirs" / "evil.yaml").write_text("task: runs/theirs/task.py")
+    saved = checkpoint(folder / "runs" / "theirs", "best.pt")
+    saved["settings"] |= {"task": str(folder / stored), "config": "runs/theirs/evil.yaml"}
+    torch.save(saved, folder / "runs" / "theirs" / "best.pt")
+    assert "name it with --task" in Job(folder / "predict.py", ["runs/theirs"], [{}], folder).failed()
+    assert not (folder / "ran").exists()
+
+
+def test_a_kill_while_writing_leaves_no_plausible_file(start, predict, variant, tmp_path):
+    task = variant("""
+        def load_inputs(options, spec):
+            os.fsync = lambda descriptor: os.kill(os.getpid(), 9)
+            return [1, 2, 3]
+        def predict(model, batch): return batch
+    """)
+    start(1, task, epochs=1).succeeded()
+    assert predict().wait().codes == [-9] and not (tmp_path / "predictions.csv").exists()

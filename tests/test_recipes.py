@@ -1,37 +1,138 @@
-"""The recipes in the docs run, learn, and compute what they say."""
+"""The recipes in the docs run, learn, pass smoke, and compute what they say."""
 
+import json
+import math
 import runpy
 import sys
 
 import pytest
 import torch
-from processes import ROOT, assert_close, checkpoint, command, free_port, log_rows
+from processes import EXAMPLES, ROOT, TORCHRUN, assert_close, checkpoint, command, free_port, log_rows
 
-RECIPES = ROOT / "docs" / "recipes"
+FOLDER = ROOT / "docs" / "recipes"
+RECIPES = {  # settings, and a score with the range in which it must end
+    "multi_label": ({}, "val/auroc", 0.98, 1),
+    "sequences": ({}, "val/accuracy", 0.85, 1),  # chance is 0.1, and the first token cannot be known
+    "link_prediction": ({"batch_size": 256}, "val/accuracy", 0.85, 1),
+    "regression": ({}, "val/rmse", 0, 30),  # the target's spread is 100
+    "contrastive": ({}, "val/accuracy", 0.9, 1),  # chance is 1 in 64
+    "vae": ({}, "val/error", 0, 10),  # the data's own squares add up to about 80
+    "thawing": ({"ema_decay": 0.9}, "val/accuracy", 0.9, 1),
+    "forces": ({}, "val/force_mae", 0, 0.1),  # forces are about 0.6
+    "hetero_links": (
+        {"best_by": "val/mrr", "best_mode": "max"},
+        "val/mrr",
+        0.55,
+        1,
+    ),  # chance is 0.29, and the best 0.66
+    "lazy_hetero_after": ({}, "val/accuracy", 0.99, 1),
+    "gpt": (
+        {"max_steps": 150, "schedule": "wsd", "batch_size": 32, "micro_batch_size": 16, "lr": 0.01},
+        "val/loss",
+        0,
+        2,
+    ),  # chance is 2.77
+    "lora": ({"save_trained_only": True, "batch_size": 16, "epochs": 3}, "val/perplexity", 1, 11),  # chance is 13
+}
 
 
-@pytest.mark.parametrize(
-    "name, score, low, high",
-    [
-        ("multi_label", "val/auroc", 0.98, 1),
-        ("sequences", "val/accuracy", 0.85, 1),  # chance is 0.1, and the first token cannot be known
-        ("link_prediction", "val/accuracy", 0.85, 1),
-        ("regression", "val/rmse", 0, 30),  # the target's spread is 100
-    ],
-)
-def test_a_recipe_learns_on_two_ranks(start, tmp_path, name, score, low, high):
-    start(2, RECIPES / f"{name}.py", lr=0.02, epochs=6, batch_size=256 if name == "link_prediction" else 64).succeeded()
+@pytest.fixture(scope="session")
+def tiny_language_model(tmp_path_factory):
+    """A folder with an untrained GPT-2 and a tokenizer of 13 words, and a text that counts upwards."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    folder, words = tmp_path_factory.mktemp("language"), ["The", *map(str, range(12))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "The"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
+    GPT2LMHeadModel(GPT2Config(vocab_size=13, bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(folder)
+    lines = [
+        " ".join(["The", *(str((n + k) % 12) for k in range(1 + n * 7 % 23))]) + f" {n // 12 % 12}" for n in range(253)
+    ]
+    (folder / "text.txt").write_text("\n".join(lines))
+    return folder
+
+
+def recipe_settings(name, request):
+    if name == "gpt" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
+    settings = {"lr": 0.02, "epochs": 6} | RECIPES[name][0]
+    if name == "lora":
+        folder = request.getfixturevalue("tiny_language_model")
+        settings |= {"model": folder, "text": folder / "text.txt"}
+    task = FOLDER / f"{name}.py"
+    if name == "hetero_links":  # as in a project of the hetero_node example
+        task = request.getfixturevalue("tmp_path") / task.name
+        for source in (FOLDER / task.name, EXAMPLES / "neighbours.py"):
+            (task.parent / source.name).write_text(source.read_text())
+    return task, settings
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_learns_on_two_ranks(start, request, tmp_path, name):
+    (task, settings), (_, score, low, high) = recipe_settings(name, request), RECIPES[name]
+    start(2, task, **settings).wait(120).succeeded()
     assert low <= log_rows(tmp_path / "run")[-1][score] <= high
 
 
+@pytest.mark.parametrize("name", [*RECIPES, "spawn_after"])
+def test_smoke_raises_no_alarm_on_a_recipe(start, request, name):
+    task, settings = recipe_settings(name, request) if name in RECIPES else (FOLDER / f"{name}.py", {})
+    output = start(1, task, None, "smoke.py", **settings).wait(180).succeeded()
+    assert "smoke: PASSED" in output and "\nnote  " not in output.replace("note  no gradient on this slice", ""), output
+
+
+def test_every_recipe_is_tested_here_or_with_its_edit():
+    others = {"spawn_before", "spawn_after", "lazy_hetero_before", "gan"}
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*RECIPES, *others}
+
+
+def test_the_exported_adapter_gives_the_logged_perplexity_in_plain_transformers(start, project, request, tmp_path):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    task, settings = recipe_settings("lora", request)
+    start(3, task, **settings | {"epochs": 1}).wait(120).succeeded()
+    assert all("lora" in name for name in checkpoint(tmp_path / "run")["model"])
+    command(sys.executable, task, tmp_path / "run", tmp_path / "adapter", env={"PYTHONPATH": project})
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(settings["model"]), tmp_path / "adapter"
+    ).eval()
+    encode = AutoTokenizer.from_pretrained(settings["model"])
+    lines = [torch.tensor([encode(line).input_ids]) for line in settings["text"].read_text().splitlines()[::10]]
+    total = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in lines)
+    loss, row = total / sum(ids.numel() - 1 for ids in lines), log_rows(tmp_path / "run")[-1]
+    assert_close([row["val/loss"], math.log(row["val/perplexity"])], [loss, loss])
+    assert (
+        row["val/sample"].startswith("The ")
+        and json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 8
+    )
+
+
 def test_the_recipes_auroc_counts_pairs_and_ties():
-    metrics = runpy.run_path(str(RECIPES / "multi_label.py"))["metrics"]
+    metrics = runpy.run_path(str(FOLDER / "multi_label.py"))["metrics"]
     outputs = {"_logits": torch.tensor([[0.1], [0.4], [0.4], [0.8]]), "_y": torch.tensor([[0], [0], [1], [1]])}
     assert metrics(outputs) == {"auroc": 3.5 / 4}
 
 
 def test_the_ported_spawn_script_gives_the_originals_weights(start, tmp_path):
-    command(sys.executable, RECIPES / "spawn_before.py", cwd=tmp_path, env={"MASTER_PORT": free_port()})
-    after = RECIPES / "spawn_after.py"
+    command(sys.executable, FOLDER / "spawn_before.py", cwd=tmp_path, env={"MASTER_PORT": free_port()})
+    after = FOLDER / "spawn_after.py"
     start(3, after, args=after.read_text().split("Run with")[1].splitlines()[0].split()).succeeded()
     assert_close(checkpoint(tmp_path / "run")["model"], checkpoint(tmp_path, "weights.pt"))
+
+
+def test_each_fault_of_the_lazy_hetero_script_fails_and_gets_its_cure(start, tmp_path):
+    after, before = FOLDER / "lazy_hetero_after.py", FOLDER / "lazy_hetero_before.py"
+    refusal = command(*TORCHRUN, "--nproc-per-node=1", before, check=False).stdout
+    assert "Cannot add self-loops" in refusal or "add_self_loops" in refusal or "uninitialized parameters" in refusal
+    faults = {
+        ", add_self_loops=False": ("", "with add_self_loops=False."),
+        'batch["token"].batch': ("batch.batch", "batch[node_type].batch"),
+    }
+    for right, (wrong, cure) in faults.items():
+        (tmp_path / "faulty.py").write_text(after.read_text().replace(right, wrong))
+        assert cure in start(1, tmp_path / "faulty.py").failed()

@@ -189,3 +189,21 @@ def test_torchrun_mistakes_no_flag_for_one_of_its_own(example):
     _, config, options = read_settings(Config, ["--task", str(EXAMPLES / f"{example}.py")], home=None)
     flags = [f"--{name.replace('_', '-')}" for name in [*plain_settings(config, options), "score", "output"]]
     assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n"
+        + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9))
+        + "name: *a9",
+        "".join(f"key{number}: 1\n" for number in range(40_000)),
+        "sizes: " + "[" * 2000 + "]" * 2000,
+        "sizes: &self [*self]",
+    ],
+    ids=["aliases", "keys", "nesting", "a circle"],
+)
+def test_a_settings_file_that_would_take_minutes_is_refused(read, text):
+    with pytest.raises(UserError, match="is too much for a settings file|Cannot read the settings") as refusal:
+        read(text)
+    assert len(str(refusal.value)) < 400

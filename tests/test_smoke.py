@@ -108,7 +108,7 @@ CORRECT = {
         def build_model(options, spec): return nn.Sequential(nn.Flatten(), nn.LazyLinear(4))
         def step(model, batch):
             one, other = (model(batch + torch.randn_like(batch)) for _ in range(2))
-            return {"loss": nn.functional.cross_entropy(one @ other.T, torch.arange(len(one)), reduction="none")}
+            return {"loss": nn.functional.cross_entropy(one @ other.T, torch.arange(len(one), device=one.device), reduction="none")}
         """,
         "--allow-local",
         "by weight",
@@ -151,3 +151,198 @@ def test_a_loss_that_may_be_broadcast_or_unmasked_gets_a_note(start, variant):
 def test_two_smoke_runs_at_once_do_not_collide(start):
     jobs = [start(script="smoke.py", out=None) for _ in range(2)]
     assert all("smoke: PASSED" in job.wait(120).succeeded() for job in jobs)
+
+
+GRAPHS = """
+    from torch_geometric.data import Data, HeteroData, TemporalData
+    from torch_geometric.nn import GCNConv, global_add_pool
+    X = table(60, 0)[0]
+"""
+FOLDERS = """
+    class Pictures(torch.utils.data.Dataset):
+        def __init__(self, root, transform): self.root, self.transform, self.x = root, transform, table(60, len(root))
+        def __len__(self): return 60
+        def __getitem__(self, index): return self.transform(self.x[0][index]), self.x[1][index]
+    def load_data(options):
+        noisy, plain = Pictures("a", lambda x: x + torch.rand(4)), Pictures(%r, lambda x: x * 1)
+        return {"train": torch.utils.data.Subset(noisy, range(45)), "val": torch.utils.data.Subset(plain, range(%d, 60))}
+"""
+COUPLED = "FAIL  batch and halves|batch_loss(outputs)"
+VERDICTS = {  # a variant of rows.py, flags, and what smoke must say. It fails exactly where that has FAIL.
+    "a contrastive loss": (
+        "def step(model, batch):\n    hidden = model[0](batch[0])\n    return {'loss': -(hidden @ hidden.T).log_softmax(1).diagonal()}",
+        "",
+        COUPLED,
+    ),
+    "a mean added to each item, behind BatchNorm and dropout": (
+        "def build_model(options, spec): return network(nn.BatchNorm1d(6), nn.Dropout(0.5))\n"
+        "def step(model, batch): return {'loss': rows.step(model, batch)['loss'] + model(batch[0])[batch[0][:, 0] > -0.5].square().sum() / 9}",
+        "",
+        COUPLED,
+    ),
+    "a token mean, expanded": (
+        "def step(model, batch): return {'loss': (model(batch[0]) - batch[0])[batch[0] > -1].square().mean().expand(len(batch[0]))}",
+        "",
+        COUPLED,
+    ),
+    "nodes pooled into the wrong graphs": (
+        GRAPHS
+        + """
+    def load_data(options): return {"train": [HeteroData(z={"x": X[n : n + 1 + n % 3]}, a={"x": X[: 1 + n % 2]}, y=X[n, :1]) for n in range(40)]}
+    def step(model, batch):
+        owners = torch.cat([batch[kind].batch for kind in sorted(batch.node_types)])
+        return {"loss": (global_add_pool(model(torch.cat(list(batch.x_dict.values()))), owners)[:, 0] - batch.y).square()}
+""",
+        "",
+        COUPLED,
+    ),
+    "a term that couples samples only in the run's last steps": (
+        "def step(model, batch, context):\n    late = context.step > 3000\n"
+        "    return {'loss': rows.step(model, batch)['loss'] + late * model(batch[0]).var()}",
+        "--epochs 1000",
+        COUPLED,
+    ),
+    "a rate that stays 0": (
+        "def build_scheduler(optimizer, config): return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0)",
+        "",
+        "FAIL  learning|a rate of 0",
+    ),
+    "a late thaw that no optimizer holds": (
+        "def build_model(options, spec): return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), network())\n"
+        "def build_optimizer(model, config): return torch.optim.SGD(model[1].parameters(), config.lr)\n"
+        "def before_step(model, context): model[0].requires_grad_(context.epoch >= 900)",
+        "--epochs 1000",
+        "FAIL  one process|thawed, but no optimizer holds it",
+    ),
+    "a hidden cause gets no guess, and hides no other check": (
+        "def before_step(model, context): model[0].bias.data += 0.01 * (len(sys.argv) > 99 or 'SMOKE_FOLDER' in os.environ)",
+        "",
+        "FAIL  same result|FAIL  resume|ok    through the real loop",
+    ),
+    "a generator in a worker": (
+        "import numpy as np\nclass Noisy(Rows):\n    def __getitem__(self, index):\n"
+        "        x, y = super().__getitem__(index)\n        return x + (torch.utils.data.get_worker_info() is not None), y\n"
+        "def load_data(options): return {'train': Noisy('', 26, 0)}",
+        "--workers 4",
+        "FAIL  same result|in the content of micro-batch|FAIL  resume",
+    ),
+    "two folders with other transforms that overlap": (
+        FOLDERS % ("a", 30),
+        "",
+        "FAIL  separate splits|15 of the val samples",
+    ),
+    "two folders with other transforms that do not": (
+        FOLDERS % ("a", 45),
+        "--workers 1",
+        "val and train are disjoint|1 loader worker",
+    ),
+    "other data, transformed otherwise": (FOLDERS % ("bb", 0), "", "skip  separate splits"),
+    "one graph with masks": (
+        GRAPHS
+        + """
+    GRAPH = Data(x=X, edge_index=torch.arange(60).view(2, 30), train_mask=torch.arange(60) < 40, val_mask=torch.arange(60) >= 40)
+    def load_data(options): return {"train": [GRAPH], "val": [GRAPH]}
+    def build_model(options, spec): return GCNConv(-1, 1)
+    def step(model, batch, context): return {"loss": (model(batch.x, batch.edge_index) - 1)[batch[f"{context.split}_mask"]].square()}
+""",
+        "",
+        "val_mask and train_mask are disjoint",
+    ),
+    "events": (
+        GRAPHS
+        + """
+    from torch_geometric.loader import TemporalDataLoader
+    EVENTS = TemporalData(src=torch.arange(60), dst=torch.arange(60) % 7, t=torch.arange(60), msg=X)
+    def load_data(options): return {"train": TemporalDataLoader(EVENTS[:45]), "val": TemporalDataLoader(EVENTS[45:])}
+    def step(model, batch): return {"loss": (model(batch.msg)[:, 0] - batch.dst).square()}
+""",
+        "--no-shuffle",
+        "none of 15 val samples",
+    ),
+    "mixup, which needs even batches, and spectral norm": (
+        """
+    def build_model(options, spec):
+        model = network()
+        nn.utils.parametrizations.spectral_norm(model[0])
+        return model
+    def step(model, batch):
+        if model.training:
+            assert len(batch[0]) % 2 == 0
+            share = float(__import__("numpy").random.beta(1, 1))
+            batch = [share * part + (1 - share) * part.flip(0) for part in batch]
+        return rows.step(model, batch)
+""",
+        "--drop-last",
+        "note  training mixes samples|two ranks match one process",
+    ),
+    "buffers that the model pools over the ranks": (
+        """
+    def build_model(options, spec):
+        model = network()
+        model.centre = nn.Buffer(torch.zeros(4))
+        return model
+    def step(model, batch):
+        outputs, total = rows.step(model, [batch[0] - model.centre, batch[1]]), batch[0].sum(0)
+        if model.training:
+            torch.distributed.all_reduce(total)
+            model.centre += total / 100
+        return outputs
+""",
+        "",
+        "skip  same result|resumed on two matches too",
+    ),
+    "a GPU's fault: a tensor made on the CPU": (
+        "def step(model, batch):\n    offset = torch.zeros(4)\n    return rows.step(model, [batch[0] + offset, batch[1]])  # here",
+        "",
+        "FAIL  on an accelerator|device=x.device",
+    ),
+    "a GPU's fault: a layer in a plain list": (
+        "def build_model(options, spec):\n    model = network()\n    model.more = [nn.Linear(4, 4)]\n    return model\n"
+        "def step(model, batch):\n    x = model.more[0](batch[0])  # here\n    return rows.step(model, [x, batch[1]])",
+        "",
+        "FAIL  on an accelerator|nn.ModuleList",
+    ),
+    "a GPU's fault: NumPy": (
+        "def step(model, batch):\n    fine = batch[1].cpu().numpy().mean()\n    largest = batch[1].numpy().max()  # here\n    return rows.step(model, batch)",
+        "",
+        "FAIL  on an accelerator|Call .cpu() first",
+    ),
+    "a GPU's fault: a batch that cannot be moved": (
+        "class Own:\n    def __init__(self, samples): self.x, self.y = torch.utils.data.default_collate(samples)\n"
+        "def build_collate(options, data, split): return Own\n"
+        "def step(model, batch):\n    return {'loss': (model(batch.x)[:, 0] - batch.y).square()}  # here",
+        "",
+        "FAIL  on an accelerator|make the batch a dict, tuple or dataclass",
+    ),
+    "what is fine on a GPU": (
+        """
+    DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    def build_model(options, spec): return nn.ModuleList([nn.GRU(1, 2, batch_first=True), nn.Linear(2, 1)])
+    def step(model, batch):
+        x = batch[0] * torch.tensor(2.0) + torch.ones(4, device=batch[0].device) + torch.ones(4).to(DEVICE) + torch.ones(4).to(batch[0])
+        lengths = (batch[1] > 0).long().cpu() + 2
+        packed = nn.utils.rnn.pack_padded_sequence(x[torch.arange(len(x)), :, None], lengths, True, enforce_sorted=False)
+        return {"loss": (model[1](model[0](packed)[1][0])[:, 0] - batch[1]).square()}
+""",
+        "",
+        "ok    on a pretend accelerator",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_smoke_gives_the_right_verdict_and_cause(rows, start, name):
+    source, flags, expected = VERDICTS[name]
+    path = rows(source).path
+    path.write_text(path.read_text().replace("RANK = int(os.environ.get('RANK', 0))\n", ""))
+    output = start(1, path, None, "smoke.py", flags.split(), device=None).wait(120).output
+    marked = [
+        f"variant.py:{number}:"
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if line.endswith("# here")
+    ]
+    assert all(part in output for part in [*expected.split("|"), *marked]), output
+    assert output.count("FAIL  ") == expected.count("FAIL  ") and ("smoke: PASSED" in output) == (
+        "FAIL" not in expected
+    ), output
+    assert "sorted()" not in output and ("no guess" not in name or "Likely cause" not in output)

@@ -18,6 +18,8 @@ status=$?
 
 # 75: stopped and saved, on the signal that comes two minutes before the time limit, which --requeue does not cover.
 if [ "$status" -eq 75 ] && [ "$ended" = no ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    job=$SLURM_JOB_ID  # in a job array, one element has the whole array's number, and would take its siblings along
+    [ -n "${SLURM_ARRAY_TASK_ID:-}" ] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    scontrol requeue "$job"
 fi
 exit "$status"

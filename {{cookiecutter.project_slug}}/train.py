@@ -20,12 +20,12 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from engine.batches.loaders import training_loader
 from engine.batches.sampler import ExactSampler, MicroBatch
@@ -33,6 +33,7 @@ from engine.gradients.objective import Objective, Wrapped, with_dense_gradients
 from engine.gradients.tally import Tally
 from engine.launch.devices import autocast
 from engine.launch.world import World
+from engine.model.averaging import MovingAverage
 from engine.model.optimizers import (
     can_fuse,
     checked_optimizers,
@@ -144,7 +145,7 @@ def train(run: Run) -> None:
     optimizers = build_optimizers(model, run)  # usually one
     schedulers = [scheduler for optimizer in optimizers for scheduler in build_schedulers(optimizer, run)]
     scaler = GradScaler(world.device.type, enabled=config.precision == "fp16")  # or small gradients round to zero
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(config.ema_decay)) if config.ema_decay else None
+    average = MovingAverage(model, config.ema_decay) if config.ema_decay else None  # torch's AveragedModel
     scored = average.module if average else model
 
     # Whatever has a state_dict can be saved: add your own. The model is the plain one, so its keys have no "module.".
@@ -161,7 +162,7 @@ def train(run: Run) -> None:
             # .grad is now the same on every rank, so all take the same step, and the replicas stay equal.
             if result.is_usable:  # not if fp16 overflowed, or the batch has no item
                 if config.clip_norm:
-                    nn.utils.clip_grad_norm_(with_dense_gradients(ddp), config.clip_norm)
+                    torch.nn.utils.clip_grad_norm_(with_dense_gradients(ddp), config.clip_norm)
                 for optimizer in optimizers:
                     optimizer.step()
                 if average:

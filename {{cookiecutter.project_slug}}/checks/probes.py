@@ -168,6 +168,7 @@ class LearningProbe(Probe):
         self.batches: dict[int, Any] = {}
         self.losses: dict[int, dict[int, tuple[float, float]]] = {}  # step -> micro-batch -> total and count
         self.largest_rate = 0.0
+        self.has_other_objective = False  # an optimizer stepped on something other than the task's loss
 
     def tell(self, context: Context | None) -> None:
         """An annealed term stays at its last weight."""
@@ -195,4 +196,5 @@ class LearningProbe(Probe):
         self.losses.setdefault(context.step, {}).setdefault(number, (total, count))
 
     def before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.has_other_objective |= bool(self.now and self.now.step not in self.losses)
         self.largest_rate = max(self.largest_rate, *(float(group["lr"] or 0) for group in optimizer.param_groups))

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from engine.base.indices import spread
 from engine.batches.splits import Split
-from engine.graphs.seam import survey_graphs
+from engine.graphs.seam import survey_in_memory
 
 MOST_RARE_GRAPHS = 103
 
@@ -44,9 +44,9 @@ def pick_rows(split: Split, count: int, workers: int) -> list[int]:
     candidates = spread(len(split.dataset), 5000 if split.in_memory else 200)
     rare: list[int] = []
     if split.collate is None and split.fetch_whole is None:
-        job = partial(survey_graphs, Subset(split.dataset, candidates), range(len(candidates)), None)
-        [(survey, _)] = split.read_aside([job], workers)
-        rare = sorted({candidates[index] for layouts in survey.values() for index in layouts.values()})
+        job = partial(survey_in_memory, Subset(split.dataset, candidates), range(len(candidates)))
+        [found] = split.read_aside([job], workers)
+        rare = sorted({candidates[index] for layouts in found.survey.values() for index in layouts.values()})
     rows = list(dict.fromkeys([*rare, *spread(len(split.dataset), count)]))
     return sorted(rows[: max(count, min(len(rare), MOST_RARE_GRAPHS))])
 

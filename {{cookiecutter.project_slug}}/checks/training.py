@@ -103,6 +103,8 @@ def learning(lab: Lab) -> str:
         raise NotChecked("the first batch has no item")
     if min(losses) < losses[0]:
         return f"through the real loop, the loss on one batch falls from {losses[0]:.3g} to {min(losses):.3g}"
+    if probe.has_other_objective and max(losses) > losses[0]:
+        raise NotChecked("the loop trains another objective too, against which this loss rises, as in a GAN")
     if probe.whole.build_scheduler and 0 < probe.largest_rate < lab.small.lr / 100:
         raise NotChecked(f"the task's schedule keeps the rate below {probe.largest_rate:.1g} for its first steps")
     cause = (

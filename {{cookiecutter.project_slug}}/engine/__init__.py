@@ -25,10 +25,14 @@ READING_ORDER = [
     "graphs/schema",
     "graphs/columns",
     "graphs/packing",
+    "graphs/survey",
+    "graphs/collating",
+    "graphs/pyg_loaders",
     "graphs/seam",
     # From the task's splits to each rank's micro-batches.
     "batches/splits",
     "batches/loading",
+    "batches/orders",
     "batches/cutting",
     "batches/sampler",
     "batches/fetching",
@@ -41,6 +45,7 @@ READING_ORDER = [
     "model/lazy",
     "model/weights",
     "model/sync_batchnorm",
+    "model/averaging",
     "model/optimizers",
     # From a step's outputs to scores.
     "scoring/outputs",
@@ -60,6 +65,7 @@ READING_ORDER = [
     "run/starting",
     # One process's gradient from many.
     "gradients/objective",
+    "gradients/buckets",
     "gradients/batch_loss",
     "gradients/exact",
     "gradients/stepwise",

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import pickle
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import HeteroData
-from torch_geometric.data.storage import BaseStorage, EdgeStorage, NodeStorage
 
-WALKS = 8  # how many of a TU node's features come from random walks
-
-
-def links_to_sink(count: int) -> Tensor:
-    return torch.stack([torch.arange(count), torch.zeros(count, dtype=torch.long)])
+from saved_graphs import read_saved_graphs
+from tu_folders import links_to_sink, read_tu_folder
 
 
 def program_graphs(count: int, tokens: int) -> list[HeteroData]:
@@ -47,81 +41,48 @@ def program_graphs(count: int, tokens: int) -> list[HeteroData]:
     return graphs
 
 
-def read_graphs(path: Path, node_width: int = 0) -> list[HeteroData]:
+def read_graphs(path: Path, node_width: int = 0, prefers_numbers: bool = False) -> list[HeteroData]:
+    """The last two are for a TU folder: the training data's width, and whether its graph attributes are the targets."""
     if not path.exists():
         raise SystemExit(f"--data {path} does not exist.")
-    return read_tu_folder(path, node_width) if path.is_dir() else read_graph_file(path)
-
-
-def return_chances(edges: Tensor, nodes: int) -> Tensor:
-    """How likely a random walk is back after 2, 3, ... steps. That shows rings, which passing messages cannot see."""
-    if nodes > 500:  # the cost is cubic
-        return torch.zeros(nodes, WALKS)
-    links = torch.zeros(nodes, nodes).index_put_((edges[0], edges[1]), torch.ones(()))
-    walk = move = links / links.sum(1, keepdim=True).clamp(min=1)
-    chances = torch.stack([(walk := walk @ move).diagonal() for _ in range(WALKS)], 1)
-    return 3 * chances  # about as large as the other features
-
-
-def read_tu_folder(folder: Path, node_width: int) -> list[HeteroData]:
-    """One relation for each edge label, and a sink that hears every node. Graph labels are optional.
-
-    PyG's reader renumbers labels by what each folder holds, so a model would misread new data. This one keeps them.
-    """
-    found = [*folder.glob("[!.]*_A.txt"), *folder.glob("raw/[!.]*_A.txt")]
-    if len(found) != 1:
-        raise SystemExit(f"{folder} must hold one TU data set, as raw/NAME_A.txt and so on, but holds {len(found)}.")
-
-    def table(name: str, rows: int | None = None, dtype: Any = np.int64) -> Tensor:
-        file = found[0].with_name(found[0].name.removesuffix("A.txt") + f"{name}.txt")
-        if rows is not None and not file.exists():
-            return torch.zeros(rows, 0, dtype=torch.long)
-        try:
-            values = torch.from_numpy(np.loadtxt(file, dtype, delimiter=",", ndmin=2, encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise SystemExit(f"Cannot read {file}: {error}") from None
-        if rows not in (None, len(values)):
-            raise SystemExit(f"{file} has {len(values)} rows, but the other files call for {rows}.")
-        return values
-
-    edges, owner = table("A").T - 1, table("graph_indicator")[:, 0] - 1
-    ordered = owner[0] == 0 and owner.diff().ge(0).all() and edges.min() >= 0 and edges.max() < len(owner)
-    if not ordered or (owner[edges[0]] != owner[edges[1]]).any():
-        raise SystemExit(f"In {folder}, nodes and graphs must count from 1, in order, and no edge may join two graphs.")
-    node_labels, sizes = table("node_labels", len(owner)), owner.bincount()
-    if node_labels.shape[1] > 1 or node_labels.lt(0).any():
-        raise SystemExit(f"In {folder}, each node label must be one number from 0.")
-    one_hot = [nn.functional.one_hot(labels) for labels in node_labels.T]
-    home, order = owner[edges[0]].sort(stable=True)
-    local = edges[:, order] - (sizes.cumsum(0) - sizes)[home]
-    edge_counts = home.bincount(minlength=len(sizes)).tolist()
-    walks = torch.cat(list(map(return_chances, local.split(edge_counts, 1), sizes.tolist())))
-    x = torch.cat([torch.ones(len(owner), 1), walks, table("node_attributes", len(owner), np.float32), *one_hot], 1)
-    x = nn.functional.pad(x, (0, max(0, node_width - x.shape[1])))  # new data may lack the highest labels
-
-    kinds = table("edge_labels", edges.shape[1])[order, :1].sum(1)
-    graphs = [HeteroData(y=y) if len(y) else HeteroData() for y in table("graph_labels", len(sizes))]
-    for graph, features in zip(graphs, x.split(sizes.tolist()), strict=True):
-        graph["node"].x, graph["sink"].x = features, torch.ones(1, 1)
-        graph["node", "to", "sink"].edge_index = links_to_sink(len(features))
-    for kind in kinds.unique().tolist():
-        chosen = kinds == kind
-        for graph, part in zip(graphs, local[:, chosen].split(home[chosen].bincount().tolist(), 1), strict=False):
-            if part.numel():
-                graph["node", f"label{abs(kind)}{'n' * (kind < 0)}", "node"].edge_index = part
+    if path.is_dir():
+        return read_tu_folder(path, node_width, prefers_numbers)
+    graphs = read_saved_graphs(path)
+    for store in (store for graph in graphs for store in graph.node_stores if "x" not in store):
+        store.x = torch.ones(store.num_nodes or 0, 1)
     return graphs
 
 
-def read_graph_file(path: Path) -> list[HeteroData]:
-    """A file from torch.save(list_of_hetero_data, path). It is read as data: no code in it can run."""
-    try:
-        with torch.serialization.safe_globals([HeteroData, BaseStorage, NodeStorage, EdgeStorage]):
-            graphs = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        graphs = None
-    if not isinstance(graphs, list | tuple) or not all(isinstance(graph, HeteroData) for graph in graphs):
-        raise SystemExit(f"{path} must be a saved list of HeteroData that hold only tensors, numbers and text.")
-    for store in (store for graph in graphs for store in graph.node_stores):
-        x = store.x if "x" in store else torch.ones(store.num_nodes or 0, 1)
-        store.x = x.float().reshape(len(x), math.prod(x.shape[1:]))
-    return list(graphs)
+def feature_scales(sources: list[list[HeteroData]]) -> dict[Any, Tensor]:
+    """Each node type's and relation's offsets and scales, from the first of the sources that has such features."""
+    scales: dict[Any, Tensor] = {}
+    for graphs in sources:
+        parts = defaultdict(list)
+        for graph in graphs:
+            for key, store in (*graph.node_items(), *graph.edge_items()):
+                values = store.get("x", store.get("edge_attr"))
+                if values is not None and key not in scales:
+                    parts[key].append(values)
+        scales |= {key: offset_and_scale(key, values) for key, values in parts.items()}
+    return dict(sorted(scales.items(), key=lambda item: str(item[0])))
+
+
+def offset_and_scale(key: Any, parts: list[Tensor]) -> Tensor:
+    """Only columns of a size that would hinder learning are changed."""
+    filled = [part for part in parts if len(part)] or [torch.zeros(1, parts[0].shape[1])]
+    if len({part.shape[1] for part in filled}) > 1:
+        raise SystemExit(f"The features of {key} must have one width, but have {sorted({p.shape[1] for p in filled})}.")
+    values = torch.cat(filled)
+    largest, spread = values.abs().amax(0), values.std(0, correction=0)
+    is_awkward = (largest > 5) | (largest < 0.05)
+    scale = torch.maximum(spread, (values.amax(0) - values.amin(0)) / 8)  # a rare value must not blow up
+    return torch.stack([values.mean(0) * is_awkward, scale.where(is_awkward & (scale > 0), 1)])
+
+
+class Standardise(nn.Module):
+    def __init__(self, scales: Tensor) -> None:
+        super().__init__()
+        self.offset, self.scale = nn.Buffer(scales[0].clone()), nn.Buffer(scales[1].clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.offset) / self.scale

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from node_data import citation_graph, read_graph, with_reverse_relations
 
 @dataclass
 class Options:
-    data: Path | None = field(default=None, metadata={"help": "a saved HeteroData; one type has y and train_mask"})
-    fanouts: tuple[int, ...] = field(default=(15, 15), metadata={"help": "neighbours a relation; one layer each"})
+    data: Path | None = None  # a saved HeteroData or Data; one type has y and train_mask
+    fanouts: tuple[int, ...] = (15, 15)  # neighbours a relation, or -1 for all; one layer each
     hidden: int = 64
     dropout: float = 0.5
 

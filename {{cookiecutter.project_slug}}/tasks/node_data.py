@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import pickle
 from pathlib import Path
 
 import torch
 from torch_geometric.data import HeteroData
-from torch_geometric.data.storage import BaseStorage, EdgeStorage, NodeStorage
+
+from saved_graphs import read_saved_graphs
 
 
 def citation_graph(papers: int = 3000, classes: int = 4) -> HeteroData:
@@ -31,16 +30,12 @@ def citation_graph(papers: int = 3000, classes: int = 4) -> HeteroData:
 
 
 def read_graph(path: Path) -> HeteroData:
-    """A file from torch.save(hetero_data, path). It is read as data: no code in it can run."""
-    try:
-        with torch.serialization.safe_globals([HeteroData, BaseStorage, NodeStorage, EdgeStorage]):
-            graph = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        graph = error
-    if not isinstance(graph, HeteroData):
-        raise SystemExit(f"{path} must be one saved HeteroData of tensors, but gave: {str(graph)[:100]}")
-    for store in (store for store in graph.node_stores if "x" in store):
-        store.x = store.x.to_dense().float().reshape(len(store.x), math.prod(store.x.shape[1:]))
+    """A file from torch.save(graph, path), with a HeteroData or a plain Data."""
+    if not path.is_file():
+        raise SystemExit(f"--data {path} is not a file.")
+    graph, *others = read_saved_graphs(path)
+    if others:
+        raise SystemExit(f"{path} must be one saved graph, but holds {1 + len(others)}.")
     for relation, edges in graph.edge_index_dict.items():
         for kind, ends in zip(relation[::2], edges, strict=True):
             count = graph[kind].num_nodes if kind in graph.node_types else None
@@ -56,5 +51,7 @@ def with_reverse_relations(graph: HeteroData) -> HeteroData:
         pairs = (edges[1] * graph[source].num_nodes + edges[0]).sort().values
         opposite = (e for relation, e in given.items() if relation[::2] == (destination, source))
         if not any(torch.equal((e[0] * graph[source].num_nodes + e[1]).sort().values, pairs) for e in opposite):
-            graph[destination, f"{verb}_reversed", source].edge_index = edges.flip(0)
+            reverse = graph[destination, f"{verb}_reversed", source]
+            reverse.edge_index = edges.flip(0)
+            reverse.edge_attr = graph[source, verb, destination].get("edge_attr")
     return graph

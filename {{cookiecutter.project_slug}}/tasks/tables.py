@@ -6,6 +6,7 @@ import csv
 import io
 import re
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,6 +25,7 @@ class Table:
     features: Tensor
     labels: list[str]  # empty for data that has none
     columns: list[str]  # the features' names; "#0", "#1" and so on if the file has no header
+    empty_rows: Sequence[int] = ()  # data rows, from 1, that had only separators, and were left out
 
 
 def generated_table() -> Table:
@@ -64,7 +66,16 @@ def read_table(path: Path, label: str | None, header: bool | None, columns: list
             frame, names = frame[columns], columns
         elif len(names) != len(columns) or "#0" not in (names[0], columns[0]):
             refuse(path, f"the columns are {names[:20]}, but the training table's are {columns[:20]}.")
-    return Table(torch.from_numpy(np.stack([numbers(path, frame[c]) for c in frame], 1)), labels, names)
+    features = torch.from_numpy(np.stack([numbers(path, frame[c]) for c in frame], 1))
+    return Table(features, labels, names, sorted(set(range(1, frame.index[-1] + 1)) - set(frame.index)))
+
+
+def refuse_near_twins(classes: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        other = spellings.setdefault(" ".join(name.casefold().split()), name)
+        if other != name:
+            raise SystemExit(f"Are {other!r} and {name!r} one class? Spell them alike, or pass --cased-labels.")
 
 
 def read_npz(path: Path, label: str | None) -> pd.DataFrame:
@@ -73,7 +84,7 @@ def read_npz(path: Path, label: str | None) -> pd.DataFrame:
         if len(features) != 1:
             refuse(path, f"expected one array of features and the labels '{label or 'y'}', but found {list(arrays)}.")
         x = arrays[features[0]]
-        frame = pd.DataFrame(x.reshape(len(x), -1)).add_prefix("#")
+        frame = pd.DataFrame(x.reshape(len(x), -1), index=range(1, len(x) + 1)).add_prefix("#")
         if len(arrays) == 2:
             frame["label"] = arrays[label or "y"].astype(str).squeeze()
     return frame
@@ -99,7 +110,8 @@ def read_csv(path: Path, header: bool | None) -> pd.DataFrame:
     if header and (len(set(first)) < len(first) or "" in first):
         refuse(path, "each column needs a name of its own. Save without a row index. " + ONLY_THE_TABLE)
     frame.columns = first if header else [f"#{number}" for number in range(len(first))]
-    frame = frame.iloc[int(header) :].reset_index(drop=True)
+    frame.index = frame.index - frame.index[0] + (not header)  # data rows count from 1
+    frame = frame.iloc[int(header) :]
     if separator != ",":
         frame = frame.apply(lambda column: with_decimal_points(path, column))
     return frame

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from tables import Table, generated_table, read_table
+from tables import Table, generated_table, read_table, refuse_near_twins
 
 
 @dataclass
 class Options:
-    data: Path | None = field(default=None, metadata={"help": "a CSV or .npz file"})
-    test_data: Path | None = field(default=None, metadata={"help": "a file to test on (else a fifth of --data)"})
-    label: str | None = field(default=None, metadata={"help": "the label column: a name, or a number from 0 (last)"})
-    header: bool | None = field(default=None, metadata={"help": "whether the first row names the columns (guessed)"})
-    image: tuple[int, ...] = field(default=(), metadata={"help": "channels, height and width, if a row is a picture"})
+    data: Path | None = None  # a CSV or .npz file
+    test_data: Path | None = None  # a file to test on (else a fifth of --data)
+    label: str | None = None  # the label column: a name, or a number from 0 (last)
+    header: bool | None = None  # whether the first row names the columns (guessed)
+    image: tuple[int, ...] = ()  # channels, height and width, if a row is a picture
+    cased_labels: bool = False  # labels that differ only in capitals are other classes
     hidden: int = 256
     layers: int = 2
     dropout: float = 0.1
-    noise: float = field(default=0.1, metadata={"help": "added to the standardised features in training"})
+    noise: float = 0.1  # added to the standardised features in training
 
 
 class Splits(dict[str, TensorDataset]):
@@ -46,6 +47,8 @@ def load_data(options: Options) -> Splits:
     if test and not test.labels:
         raise SystemExit(f"{options.test_data} has no label column.")
     classes = sorted({*table.labels, *(test.labels if test else [])})
+    if not options.cased_labels:
+        refuse_near_twins(classes)
     number = {name: index for index, name in enumerate(classes)}
 
     def dataset(source: Table, rows: Any) -> TensorDataset:
@@ -69,7 +72,10 @@ def describe(data: Splits) -> dict[str, Any]:
 
 
 def load_inputs(options: Options, spec: dict[str, Any]) -> TensorDataset:
-    return TensorDataset(read(options.data, options, spec["columns"]).features)
+    table = read(options.data, options, spec["columns"])
+    if table.empty_rows:  # leaving it out would put every later prediction beside the wrong row
+        raise SystemExit(f"{options.data}: data row {table.empty_rows[0]} has only separators. Remove it, or fill it.")
+    return TensorDataset(table.features)
 
 
 class Model(nn.Module):

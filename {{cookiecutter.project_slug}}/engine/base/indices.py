@@ -14,8 +14,13 @@ def as_index(numbers: list[int]) -> Tensor:
     return torch.frombuffer(array("q", numbers), dtype=torch.long)  # several times as fast as torch.tensor
 
 
+def base_of(dataset: Any) -> Any:
+    """The dataset under any Subsets."""
+    return base_of(dataset.dataset) if type(dataset) is Subset else dataset
+
+
 def under_subsets(dataset: Any) -> tuple[Any, Tensor | None]:
-    """The dataset under any Subsets, and which of its rows they select."""
+    """That dataset, and which of its rows they select."""
     if type(dataset) is not Subset:
         return dataset, None
     base, rows = under_subsets(dataset.dataset)

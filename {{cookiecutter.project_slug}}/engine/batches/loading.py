@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,10 +19,13 @@ from engine.graphs.seam import (
     GraphBatching,
     Schemas,
     Survey,
+    SurveyedShare,
     graph_batching,
     join_surveys,
     merge_surveys,
-    survey_graphs,
+    pack_scanned,
+    survey_in_memory,
+    survey_on_access,
 )
 from engine.launch.messages import reloaded
 from engine.launch.world import World
@@ -111,48 +115,53 @@ def one_for_each_sample(function: str, what: str, values: Any, split: Split) -> 
 
 def prepare_graph_splits(data: TaskData, config: Settings, world: World, known: Schemas, scans: Scans) -> None:
     """A collective."""
-    candidates = [split for split in data.splits.values() if not split.collate and not split.fetch_whole]
-    surveys = {}
-    for split in candidates:
-        earlier = scans.get(split.name)
-        survey, sizes = earlier if earlier and len(earlier[1]) == split.length else scan_split(split, config, world)
-        if survey:
-            surveys[split.name] = survey
-        if survey and not split.in_memory:
-            data.scans[split.name] = survey, sizes
-    data.schemas = merge_surveys(surveys, known)
-    batchings = {}
-    with world.watchdog.patience("packing graphs"):
-        for split in (data.splits[name] for name in surveys):
-            batchings[split.name] = batching = batch_as_graphs(split, surveys[split.name], data.schemas, config)
-            if split.sizes is None:
-                split.sizes = data.scans[split.name][1] if batching.sizes is None else batching.sizes
-            world.say(f"{split.name}: {split.length} graphs, {'packed' if batching.packed else 'read one by one'}")
+    shares: dict[str, SurveyedShare] = {}
+    for name, split in data.splits.items():
+        if name in scans and len(scans[name][1]) == split.length and not split.collate:
+            shares[name] = SurveyedShare(scans[name][0], scans[name][1].tolist())
+        elif not split.collate and not split.fetch_whole:
+            shares[name] = scan_split(split, config, world)
+    shares = {name: share for name, share in shares.items() if share.survey}
+    data.schemas = merge_surveys({name: share.survey for name, share in shares.items()}, known)
+    batchings = {name: batch_as_graphs(data.splits[name], shares[name], data.schemas, config, world) for name in shares}
     for name, batching in batchings.items():
+        split = data.splits[name]
+        world.say(f"{name}: {split.length} graphs, {'packed' if batching.fetch else 'read one by one'}")
+        if not split.in_memory and not batching.fetch:
+            data.scans[name] = shares[name].survey, torch.tensor(shares[name].sizes, dtype=torch.int32)
         alike = {other: each.cover for other, each in batchings.items() if each.schemas == batching.schemas}
         members = [(data.splits[other].dataset, index) for other, cover in alike.items() for index in cover]
-        data.splits[name].cover = partial(cover_batch, batching.collate, members)
+        split.cover = partial(cover_batch, batching.collate, members)
 
 
-def scan_split(split: Split, config: Settings, world: World) -> tuple[Survey, Tensor]:
-    """A collective: the ranks share the scan."""
+def scan_split(split: Split, config: Settings, world: World) -> SurveyedShare:
+    """A collective: the ranks share the scan. The survey and the sizes are those of the whole split."""
     share = range(world.rank, len(split.dataset), world.size)
+    job = partial(survey_in_memory, split.dataset, share)
+    if not split.in_memory:
+        most_bytes = 0 if split.pyg_options else config.pack_gb * 2**30 / world.size
+        job = partial(survey_on_access, split.dataset, share, config.seed, most_bytes)
     with world.watchdog.patience("scanning data"):
         reseed(config.seed, "scan", split.name)
-        job = partial(survey_graphs, split.dataset, share, None if split.in_memory else config.seed)
-        [(survey, own_sizes)] = split.read_aside([job], config.workers)
-    shares = world.all_gather((survey, torch.tensor(own_sizes, dtype=torch.int32)))
-    sizes = torch.zeros(sum(len(part) for _, part in shares), dtype=torch.int32)
-    for rank, (_, part) in enumerate(shares):
-        sizes[rank :: world.size] = part
-    return join_surveys([survey for survey, _ in shares]), sizes
+        [own] = split.read_aside([job], config.workers)
+    shares = world.all_gather((own.survey, own.sizes))
+    sizes = [size for sizes in zip_longest(*(sizes for _, sizes in shares)) for size in sizes if size is not None]
+    return SurveyedShare(join_surveys([survey for survey, _ in shares]), sizes, own.kept)
 
 
-def batch_as_graphs(split: Split, survey: Survey, schemas: Schemas, config: Settings) -> GraphBatching:
+def batch_as_graphs(
+    split: Split, share: SurveyedShare, schemas: Schemas, config: Settings, world: World
+) -> GraphBatching:
+    """A collective."""
     most_bytes = config.pack_gb * 2**30 if split.in_memory else None
-    job = partial(graph_batching, split.name, split.dataset, survey, schemas, most_bytes, split.pyg_options)
-    [batching] = split.read_aside([job], config.workers)
-    split.collate, split.fetch_whole, split.is_padded = batching.collate, batching.packed, False
+    job = partial(graph_batching, split.name, split.dataset, share.survey, schemas, most_bytes, split.pyg_options)
+    with world.watchdog.patience("packing graphs"):
+        [batching] = split.read_aside([job], config.workers)
+        if not split.in_memory:
+            pack_scanned(split.dataset, share.kept, batching, world)
+    split.collate, split.fetch_whole, split.is_padded = batching.collate, batching.fetch, False
+    if split.sizes is None:
+        split.sizes = batching.sizes if split.in_memory else torch.tensor(share.sizes)
     return batching
 
 

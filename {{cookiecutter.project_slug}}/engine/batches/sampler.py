@@ -23,6 +23,7 @@ from engine.batches.cutting import (
     cut_sorted,
     deal_by_size,
 )
+from engine.batches.orders import LONGEST_LISTED_ORDER, LongOrder
 from engine.batches.splits import Split
 from engine.launch.world import World
 from engine.settings.values import Settings
@@ -96,13 +97,15 @@ class ExactSampler(DistributedSampler[MicroBatch]):
         self.first_step, self.total_steps = 0, sys.maxsize  # of the run
         self.done_in_epoch = 0  # steps to leave out, when a run resumes
 
-    def order(self) -> Tensor:
+    def order(self) -> Tensor | LongOrder:
         generator = torch.Generator().manual_seed(seed_for(self.seed, "order", self.epoch))
         length = len(self.split.dataset)
         if self.split.weights is not None:
             ends = self.split.weights.cumsum(0)
             draws = torch.rand(length, generator=generator, dtype=torch.float64) * ends[-1]
             return torch.searchsorted(ends, draws, right=True)
+        if length > LONGEST_LISTED_ORDER and not self.split.lists_its_order:
+            return LongOrder(length, generator if self.shuffle else None)
         return torch.randperm(length, generator=generator) if self.shuffle else torch.arange(length)
 
     def __iter__(self) -> Iterator[MicroBatch]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,8 +21,8 @@ from torch.utils.data import (
 )
 
 from engine.base.errors import UserError
-from engine.base.indices import as_index, under_subsets
-from engine.graphs.seam import Collate, collate_unsurveyed, from_pyg_loader, is_plain_in_memory
+from engine.base.indices import as_index, base_of, under_subsets
+from engine.graphs.seam import Collate, Lent, collate_unsurveyed, from_pyg_loader, is_plain_in_memory
 from engine.launch.processes import start_worker
 
 
@@ -37,6 +38,8 @@ class Split:
     sizes: Tensor | None = None  # of each sample
     is_padded: bool = False  # a micro-batch costs its largest size for each sample, and not their sum
     keeps_order: bool = False  # of the samples within a batch, though they have sizes
+    is_in_time_order: bool = False
+    lists_its_order: bool = False  # however long it is, as runs of checkpoint format 1 did
     pyg_options: dict[str, Any] = field(default_factory=dict)
     cover: Callable[[], Any] | None = None  # makes a batch in which every type of node and edge has a member
 
@@ -71,12 +74,19 @@ class Split:
         """
         if self.in_memory or not workers:
             return map(call_job, jobs)
-        loader = DataLoader(jobs, None, collate_fn=call_job, num_workers=1, worker_init_fn=start_worker)  # type: ignore
-        return iter(loader)
+        as_dataset: Any = jobs
+        return map(
+            pickle.loads,
+            DataLoader(as_dataset, None, collate_fn=pickled_result, num_workers=1, worker_init_fn=start_worker),
+        )
 
 
 def call_job(job: Any) -> Any:
     return job()
+
+
+def pickled_result(job: Any) -> bytes:
+    return pickle.dumps(job())  # or each of its tensors would take an open file
 
 
 def is_lane_function(source: Any) -> bool:
@@ -85,11 +95,9 @@ def is_lane_function(source: Any) -> bool:
 
 def plain_split(name: str, source: Any, collate: Collate | None) -> Split:
     """What can be known without reading a sample."""
-    pyg_options: dict[str, Any] = {}
-    if isinstance(source, DataLoader):
-        source, lent_collate, pyg_options = take_from_loader(name, source)
-        collate = collate or lent_collate
-    split = Split(name, source, collate, pyg_options=pyg_options)
+    lent = take_from_loader(name, source) if isinstance(source, DataLoader) else Lent(source)
+    source, collate = lent.dataset, collate or lent.collate
+    split = Split(name, source, collate, pyg_options=lent.pyg_options, is_in_time_order=lent.is_in_time_order)
     if split.is_stream:
         split.collate = collate or collate_unsurveyed
         return split
@@ -101,11 +109,11 @@ def plain_split(name: str, source: Any, collate: Collate | None) -> Split:
     if len(source) == 0:
         alternative = ", or leave it out" if name in ("val", "test") else ""
         raise UserError(f"The {name} data is empty. Give it samples{alternative}.")
-    base, rows = under_subsets(source)
+    base = base_of(source)
     split.in_memory = type(base) in (list, tuple, TensorDataset) or is_plain_in_memory(base)
     split.draws = collate is not None or not split.in_memory
     if collate is None and type(base) is TensorDataset:
-        split.fetch_whole = partial(fetch_rows, base.tensors, rows)
+        split.fetch_whole = partial(fetch_rows, base.tensors, under_subsets(source)[1])
     return split
 
 
@@ -114,7 +122,7 @@ def fetch_rows(tensors: tuple[Tensor, ...], rows: Tensor | None, indices: list[i
     return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
 
 
-def take_from_loader(name: str, loader: DataLoader[Any]) -> tuple[Any, Collate | None, dict[str, Any]]:
+def take_from_loader(name: str, loader: DataLoader[Any]) -> Lent:
     """A loader lends its dataset and its collate function. What would change the samples is refused."""
     if type(loader.batch_sampler) is not BatchSampler:
         raise UserError(
@@ -134,4 +142,4 @@ def take_from_loader(name: str, loader: DataLoader[Any]) -> tuple[Any, Collate |
         return lent
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise UserError(f"The {name} loader, a {type(loader).__name__}, iterates in its own way. Return its dataset.")
-    return loader.dataset, None if loader.collate_fn is default_collate else loader.collate_fn, {}
+    return Lent(loader.dataset, None if loader.collate_fn is default_collate else loader.collate_fn)

@@ -43,12 +43,20 @@ class Objective(nn.Module):
         self.names = ["loss"]  # of the figures that all ranks know of
 
     def take_stock(self) -> None:
+        self.bucket_views: dict[Tensor, Tensor] = {}  # where DDP keeps each gradient
         self.trained = [parameter for parameter in self.weights.values() if parameter.requires_grad]
         self.frozen = {name: parameter for name, parameter in self.weights.items() if not parameter.requires_grad}
 
-    def forward(self, micro: MicroBatch, tally: Any) -> Tensor:
-        """The sum of the micro-batch's item losses."""
-        loss = tally.loss_of(micro)
+    def forward(self, micro: MicroBatch | None, tally: Any) -> Tensor:
+        """The sum of the micro-batch's item losses. With none, a number that depends on every dense parameter."""
+        if micro is None:
+            sparse = {embedding.weight for embedding in self.sparse}
+            loss = (
+                sum(parameter.sum().real for parameter in self.trained if parameter not in sparse)
+                + 0 * self.spare.detach()
+            )
+        else:
+            loss = tally.loss_of(micro)
         if not loss.requires_grad:
             loss = loss + self.spare
         for embedding in self.sparse:  # DDP insists on a sparse gradient from every rank, if only an empty one

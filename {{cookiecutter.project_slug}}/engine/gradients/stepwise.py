@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 from torch import Tensor
 
+from engine.base.errors import UserError, listed
 from engine.batches.sampler import MicroBatch
 from engine.gradients.objective import Objective
 from engine.model.buffers import has_running_statistics
+from engine.model.weights import checksums, differing_rows
 from engine.run.guards import local_buffers_error
 
 
@@ -19,6 +23,8 @@ class StepwiseBuffers:
         self.compares = self.rewinds and not config.allow_local and (step.bit_count() <= 1 or step % 64 == 0)
         self.at_start = self.buffers.snapshot() if self.rewinds else {}
         self.after_first: dict[str, Tensor] | None = None
+        self.weights: dict[str, Tensor] = dict(objective.weights) if self.compares and step.bit_count() <= 1 else {}
+        self.weights_at_start = checksums(self.weights) if self.weights else None
 
     def before_forward(self) -> None:
         if self.after_first:
@@ -36,8 +42,17 @@ class StepwiseBuffers:
         if differing := [name for name in names if not are_near(first[name], now[name])]:
             raise local_buffers_error(differing)
 
+    def refuse_changed_weights(self, before: Tensor) -> None:
+        if changed := list(compress(self.weights, differing_rows(before, checksums(self.weights)))):
+            raise UserError(
+                f"The forward pass changes {listed(changed)}, once for each micro-batch, so the result depends on "
+                "their number. Do that in before_step(model, context)."
+            )
+
     def after_pass(self) -> None:
         """A collective. Where micro-batches may leave other values, those of the first are kept."""
+        if self.weights_at_start is not None:
+            self.refuse_changed_weights(self.weights_at_start)
         if self.is_exact and self.after_first:
             self.buffers.restore(self.after_first)
         (self.buffers if self.is_exact else self.local).share(self.world)

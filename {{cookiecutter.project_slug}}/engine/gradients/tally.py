@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from itertools import compress
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import get_total_norm
 
 from engine.base.errors import UserError, listed
@@ -17,6 +19,7 @@ from engine.base.private import multiply_all
 from engine.base.seeds import reseed
 from engine.batches.sampler import MicroBatch
 from engine.gradients.batch_loss import WholeBatch
+from engine.gradients.buckets import accumulate_in_buckets
 from engine.gradients.exact import ExactSums
 from engine.gradients.objective import Wrapped, objective_in, with_dense_gradients
 from engine.gradients.stepwise import StepwiseBuffers
@@ -50,6 +53,9 @@ class Tally:
         self.whole: WholeBatch | None = None
         self.buffers = StepwiseBuffers(objective, micro_batches)
         self.exact = ExactSums(objective.trained, self.world) if self.run.config.deterministic else None
+        self.hooks = ExitStack()
+        if len(micro_batches) > 1 and isinstance(ddp, DistributedDataParallel):
+            self.hooks = accumulate_in_buckets(ddp, objective)
         self.clear_gradients()
         if ddp is not objective and self.world.device.type != "cpu":
             objective.spare.backward()  # DDP waits for the device if a parameter has no gradient
@@ -116,6 +122,7 @@ class Tally:
     def finish(self, scaler: torch.amp.GradScaler) -> StepResult:
         """A collective, and the one place where a step waits for the device. An unusable batch leaves no gradient."""
         run, world = self.run, self.world
+        self.hooks.close()
         if self.exact:
             self.exact.all_reduce()
         self.buffers.after_pass()

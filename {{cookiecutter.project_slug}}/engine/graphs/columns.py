@@ -118,3 +118,25 @@ def with_stock_increments(columns: Columns, graph: Any) -> Columns:
         elif not hasattr(graph, "edge_types") and ("index" in name or name == "face"):
             column.increments = columns[key, "num_nodes"].sizes
     return columns
+
+
+def interleave_columns(shares: list[dict[Any, dict[str, Any]]]) -> Columns:
+    """Join the columns of shares, of which the first has graphs 0, n, 2n and so on. They come as plain fields."""
+    columns: Columns = {}
+    for place in shares[0]:
+        parts = [Column(**share[place]) for share in shares]
+        counts = [len(part.sizes) for part in parts]
+        order = torch.cat([torch.arange(count) * len(parts) + number for number, count in enumerate(counts)]).argsort()
+        sizes = torch.cat([part.sizes for part in parts])
+        column = columns[place] = Column(None, (sizes.cumsum(0) - sizes)[order], sizes[order], parts[0].dim)
+        if isinstance(parts[0].values, Tensor):
+            column.values = torch.cat([part.values for part in parts], column.dim)
+        elif parts[0].values is not None:
+            column.values = [value for part in parts for value in part.values]
+        if steps := [part.increments for part in parts if part.increments is not None]:
+            zeros = [steps[0].new_zeros(count, *steps[0].shape[1:]) for count in counts]
+            all_steps = [
+                zero if part.increments is None else part.increments for part, zero in zip(parts, zeros, strict=True)
+            ]
+            column.increments = torch.cat(all_steps)[order]
+    return columns

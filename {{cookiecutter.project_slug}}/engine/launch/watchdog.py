@@ -44,6 +44,7 @@ class Watchdog:
         self.rescue: Callable[[], str] | None = None  # saves what it can after a failure, and says what it did
         self.neighbours: list[int] = []  # the process numbers of this host's ranks
         self.store: Any = None
+        self.last_poll = 0.0
         self.main_thread = threading.get_ident()
         self.closed = threading.Event()
         self.hung_up = threading.Event()
@@ -90,7 +91,9 @@ class Watchdog:
             seen = now
             if quiet < self.timeout:
                 continue
-            may_idle = (self.is_slow or self.job_is_slow) and not any(map(is_suspended, self.neighbours))
+            has_store = time.monotonic() - self.last_poll < self.timeout / 2 + self.period  # or its news is stale
+            is_slow = self.is_slow or (self.job_is_slow and has_store)
+            may_idle = is_slow and not any(map(is_suspended, self.neighbours))
             if not may_idle or quiet >= self.timeout * IDLE_TIMEOUTS:
                 limit = self.timeout * (IDLE_TIMEOUTS if may_idle else 1)
                 self.fail(f"No progress for {limit:g} s. If the work is this slow, raise --timeout.", census=True)
@@ -120,6 +123,7 @@ class Watchdog:
                 if self.store.add("stop", self.stop):
                     self.stop = True
                 told_beats, told_slow = beats, is_slow
+                self.last_poll = time.monotonic()
                 self.has_polled.set()
                 self.has_news.wait(self.period)
                 self.has_news.clear()

@@ -84,7 +84,7 @@ def from_format_1(old: Checkpoint) -> Checkpoint:
         "omitted": {},
         "flags": None,
         "scans": {},
-        "deals_graphs_by_size": False,
+        "samples_as_in_format_1": True,
         "built_groups": {},
         "facts": facts | {"data": comparable},
         "progress": {

@@ -14,6 +14,7 @@ from engine.base.seeds import reseed
 from engine.batches.loaders import warm_up_batches
 from engine.batches.loading import TaskData, load_task_data
 from engine.batches.sampler import steps_per_epoch
+from engine.batches.splits import Split
 from engine.launch.devices import set_arithmetic
 from engine.launch.world import World
 from engine.model.lazy import call_lazy_layers, settle_lazy_layers
@@ -47,10 +48,10 @@ def open_run(task: Task, config: Settings, options: Any, world: World) -> Run:
 
     scans = saved["scans"] if saved and not config.accept_changes else {}
     data = load_task_data(task, options, config, world, saved["schemas"] if saved else {}, scans)
-    train, deals_graphs = data.splits["train"], saved is None or saved["deals_graphs_by_size"]
-    train.keeps_order = task.batch_loss is not None or not (train.is_padded or deals_graphs)
-    if config.micro_batch_budget and train.sizes is None:
-        raise UserError("--micro-batch-budget needs the samples' sizes. Give the task sample_sizes(data, split).")
+    if isinstance(data.spec, dict) and isinstance(data.spec.get("summary"), str):
+        world.say(data.spec["summary"])
+    train, is_old_run = data.splits["train"], bool(saved and saved["samples_as_in_format_1"])
+    choose_sampling(train, task, config, is_old_run)
     is_default = config.micro_batch_size is None and (saved is None or saved["default_micro_batch"])
     config = replace(config, micro_batch_size=choose_micro_batch_size(config, data, saved, world))
     with world.watchdog.patience("checking data"):
@@ -70,13 +71,23 @@ def open_run(task: Task, config: Settings, options: Any, world: World) -> Run:
         "spec": data.spec,
         "schemas": data.schemas,
         "scans": data.scans,
-        "deals_graphs_by_size": deals_graphs,
+        "samples_as_in_format_1": is_old_run,
         "facts": agreement.facts,
     }
     run = Run(task, config, options, world, data, folder, agreement, progress, total_steps, epoch_steps, constants)
     if not run.has_score and config.schedule == "plateau":
         raise UserError("--schedule plateau needs a score. Add a val split, or pass --best-by train/loss.")
     return run
+
+
+def choose_sampling(train: Split, task: Task, config: Settings, is_old_run: bool) -> None:
+    """A run that began in checkpoint format 1 keeps its order and its cut, on which its random draws depend."""
+    train.lists_its_order = is_old_run
+    train.keeps_order = task.batch_loss is not None or (is_old_run and not train.is_padded)
+    if config.micro_batch_budget and train.sizes is None:
+        raise UserError("--micro-batch-budget needs the samples' sizes. Give the task sample_sizes(data, split).")
+    if config.shuffle and train.is_in_time_order:
+        raise UserError("The train data is events in time order, which shuffling would lose. Pass --no-shuffle.")
 
 
 def choose_micro_batch_size(config: Settings, data: TaskData, saved: Checkpoint | None, world: World) -> int:

@@ -17,7 +17,7 @@ from engine.run.checkpoints import Checkpoint
 
 RESERVED_NAMES = {
     *("format", "progress", "settings", "default_micro_batch", "total_steps", "spec", "schemas", "scans", "facts"),
-    *("unreached", "omitted", "flags", "built_groups", "unaveraged_model", "deals_graphs_by_size", "upgraded_from"),
+    *("unreached", "omitted", "flags", "built_groups", "unaveraged_model", "samples_as_in_format_1", "upgraded_from"),
 }
 DEVICE_CHOICES = ("fused", "foreach", "capturable")  # of an optimizer: they suit this device, not the checkpoint's
 

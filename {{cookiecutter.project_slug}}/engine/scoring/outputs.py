@@ -137,6 +137,7 @@ class JoinedOutputs(dict[str, Any]):
     def __init__(self, parts: list[dict[str, Any]]) -> None:
         super().__init__()
         self.refusals: dict[str, str] = {}
+        self.scalars: set[str] = set()  # these have one entry a micro-batch, in no order that matters
         for name in dict.fromkeys(name for part in parts for name in part):
             self.join(name, [part[name] for part in parts if name in part])
 
@@ -144,6 +145,8 @@ class JoinedOutputs(dict[str, Any]):
         if isinstance(values[0], list | tuple):
             self[name] = [item for value in values for item in value]
             return
+        if getattr(values[0], "ndim", 0) == 0:
+            self.scalars.add(name)
         tensors = [torch.atleast_1d(torch.as_tensor(value)) for value in values]
         if len({tensor.shape[1:] for tensor in tensors}) > 1:
             self.refusals[name] = (
@@ -157,7 +160,7 @@ class JoinedOutputs(dict[str, Any]):
     def unsort(self, samples: list[int]) -> None:
         """Put rows that are those of these samples back into the split's order."""
         order = torch.tensor(samples).argsort()
-        for name, rows in list(self.items()):
+        for name, rows in [item for item in self.items() if item[0] not in self.scalars]:
             if len(rows) == len(samples):
                 self[name] = rows[order] if isinstance(rows, Tensor) else [rows[place] for place in order.tolist()]
                 continue

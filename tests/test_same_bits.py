@@ -1,0 +1,95 @@
+"""--deterministic gives equal bytes on any number of ranks and workers. Synchronised BatchNorm sees the whole batch."""
+
+import pytest
+from oracle import plain_in_order
+from processes import EXAMPLES, assert_close, checkpoint, log_rows
+
+KILLING = """
+    def before_step(model, context):
+        if context.step == int(os.environ.get("KILL", -1)):
+            os.killpg(0, 9)
+"""
+NOISY = """
+    def build_model(options, spec):
+        model = network(nn.BatchNorm1d(6), nn.Dropout(0.2))
+        nn.utils.parametrizations.spectral_norm(model[4])
+        return model
+    def load_data(options): return {"train": Rows("", 45, 0), "val": Rows("", 23, 1)}
+"""
+TASKS = {
+    "BatchNorm, dropout and spectral norm": NOISY,
+    "a batch_loss": NOISY
+    + """
+    def step(model, batch): return {"_error": model(batch[0])[:, 0] - batch[1]}
+    def batch_loss(outputs): return outputs["_error"].square().logsumexp(0)
+""",
+    "lanes": NOISY
+    + """
+    def lane(number, lanes, epoch): return ((x, x.prod()) for x in torch.randn(40, 4))
+    def load_data(options): return {"train": lane, "val": Rows("", 23, 1)}
+""",
+}
+
+
+def bits(folder):
+    weights = {name: tensor.numpy().tobytes() for name, tensor in checkpoint(folder)["model"].items()}
+    return weights, log_rows(folder)
+
+
+def check_same_bits(start, task, tmp_path, ranks, steps, **settings):
+    """Each number of ranks gives one rank's bytes, and so does a run that is killed twice and goes from 2 to 3 to 1."""
+    settings |= {"deterministic": True, "max_steps": steps}
+    for count in (1, *ranks):
+        assert not any(start(count, task, str(count), workers=int(count == 2), **settings).wait(600).codes)
+        assert bits(tmp_path / str(count)) == bits(tmp_path / "1")
+    for count, kill in ((2, steps // 3), (3, 2 * steps // 3), (1, -1)):
+        codes = start(count, task, "killed", env={"KILL": kill}, checkpoint_every=7, **settings).wait(600).codes
+        assert all(codes) if kill > 0 else codes == [0]
+    assert bits(tmp_path / "killed") == bits(tmp_path / "1") and checkpoint(tmp_path / "1")["progress"]["step"] == steps
+
+
+def check_example(start, variant, tmp_path, name, ranks, steps):
+    task = variant(f"    sys.path.append({str(EXAMPLES)!r})" + KILLING, base=name)
+    task.write_text(f"import sys\nsys.path.append({str(EXAMPLES)!r})\n" + task.read_text())
+    check_same_bits(start, task, tmp_path, ranks, steps, config=EXAMPLES / f"{name}.yaml", epochs=99)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_300_steps_of_adamw_end_in_the_same_bits(start, rows, tmp_path, name):
+    settings = {"batch_size": 16, "epochs": 100, "lr": 0.01, "clip_norm": 1, "validate_every": 10}
+    check_same_bits(start, rows(TASKS[name] + KILLING).path, tmp_path, (2, 3, 4), 300, **settings)
+
+
+@pytest.mark.parametrize("name", ["hetero_graph", "hetero_node", "tensor"])
+def test_an_example_ends_in_the_same_bits(start, variant, tmp_path, name):
+    """`make soak` does this for 300 steps, on up to four ranks."""
+    check_example(start, variant, tmp_path, name, ranks=[3], steps=9)
+
+
+def test_without_the_flag_the_bits_differ_and_with_it_the_gradient_is_still_the_plain_loops(rows, tmp_path):
+    task = rows()
+    for ranks in (1, 3):
+        task.run(ranks, out=str(ranks), micro_batch_size=2).succeeded()
+    assert bits(tmp_path / "1")[0] != bits(tmp_path / "3")[0]
+    task.run(3, deterministic=True).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task).state_dict())
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("layer", ["nn.BatchNorm1d(3)", "nn.SyncBatchNorm(3, momentum=None, affine=False)"])
+def test_synchronised_batchnorm_over_gloo_is_one_processs_on_uneven_shares_with_an_idle_rank(
+    rows, tmp_path, ranks, layer
+):
+    source = "def build_model(options, spec): return network(nn.Unflatten(1, (3, 2)), %s, nn.Flatten())"
+    output = rows(source % layer).run(ranks, batch_size=7, sync_batchnorm="Sync" not in layer).succeeded()
+    plain = rows(source % layer.replace("SyncBatchNorm", "BatchNorm1d"), name="plain")
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(plain, size=7).state_dict())
+    assert "BatchNorm sees" not in output
+
+
+def test_tf32_is_a_setting(rows):
+    task = rows(
+        "def before_step(model, context): print('tf32', torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)"
+    )
+    assert "tf32 True True" in task.run(1, tf32=True).succeeded()
+    assert "tf32 False False" in task.run(1, out="off", tf32=False).succeeded()
