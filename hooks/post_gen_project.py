@@ -107,7 +107,6 @@ def fold(script: str, modules: dict[str, str]) -> str:
     sections = {}
     for name, source in modules.items():
         heading, body = take_imports(source, imports)
-        body = re.sub(r"^__all__ = \[.*?\]\n+", "", body, flags=re.DOTALL)
         sections[name] = f"{as_heading(name, heading)}\n\n\n{body}"
     recipe_imports.pop("from train import", None)
     imports.pop("from train import", None)

@@ -10,6 +10,7 @@ import json
 import os
 import runpy
 import sys
+import threading
 import traceback
 import warnings
 from collections import Counter
@@ -17,12 +18,12 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree as pytree
-from torch.utils import backend_registration
+from torch.utils import _pytree as pytree, backend_registration
 
 NAME, KEY = "pretend", "PrivateUse1"
 READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
 WAITS = Counter()  # by the line that waited
+ON_HOST = []  # not empty while DDP's reducer is being made
 KEPT = []  # registrations end with the objects that made them
 
 
@@ -81,7 +82,11 @@ def note_wait():
 def check_and_note(operator, name, args, kwargs, tensors):
     if name == "copy_":
         is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
-        if is_on_device(args[0]) != is_on_device(args[1]) and is_blocking:
+        # DDP scales each gradient by a number, which a real kernel takes as an argument and this device as a copy.
+        is_ddps_number = (
+            threading.current_thread() is not threading.main_thread() and args[1].is_cpu and not args[1].dim()
+        )
+        if is_on_device(args[0]) != is_on_device(args[1]) and is_blocking and not is_ddps_number:
             note_wait()
         return
     is_indexing = name in ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -112,6 +117,8 @@ def kernel(operator, *args, **kwargs):
     for tensor in tensors:
         if is_on_device(tensor) and tensor.shape != views[id(tensor)].shape:  # an output that the kernel has resized
             relabel(tensor, views[id(tensor)], tensor.device)
+    if ON_HOST and name == "empty" and result.dtype == torch.int32:
+        return result
     given = {id(views[id(tensor)]): tensor for tensor in tensors}
     return pytree.tree_map_only(
         torch.Tensor, lambda out: given[id(out)] if id(out) in given else to_device(out), result
@@ -130,6 +137,20 @@ def pinned(tensor, device=None):
     return tensor.clone()
 
 
+def reducer(make, *args, **kwargs):
+    """Its map of used parameters stays on the host. On a device it needs pinned memory, which Python cannot offer."""
+    ON_HOST.append(True)
+    made = make(*args, **kwargs)
+    ON_HOST.clear()
+    return made
+
+
+def through_host(operator, *args):
+    """For an operator that would pick a fused kernel."""
+    result = operator(*pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(NAME), result)
+
+
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, DeviceModule())
     KEPT.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten", "c10d"))
@@ -144,6 +165,8 @@ def install():
         warnings.simplefilter("ignore")  # that these are replaced
         for name in ("allreduce_", "broadcast_", "allgather_"):
             c10d.impl(name, partial(collective, getattr(torch.ops.c10d, name).default), KEY)
+    aten.impl("gru.input", partial(through_host, torch.ops.aten.gru.input), f"Autograd{KEY}")
+    dist.Reducer = partial(reducer, dist.Reducer)
     dist.Backend.backend_capability["gloo"].append(NAME)
     torch.Tensor.pin_memory = pinned
     torch.accelerator.set_device_index = lambda device: None

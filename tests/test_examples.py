@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from processes import EXAMPLES, assert_same_run, checkpoint, log_rows
 from torch_geometric.data import HeteroData
 from torch_geometric.io import read_tu_data

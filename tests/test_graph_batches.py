@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from test_graphs import fetchers
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
@@ -143,7 +142,16 @@ def rich_graph(number):
 def forms_of(number):
     graph = rich_graph(number)
     mesh = Data(pos=graph.pos, face=torch.stack([torch.arange(3), torch.arange(1, 4)], 1))
-    return graph, mesh, graph.to_heterogeneous(), Data(x=graph.x, edge_index=EdgeIndex(graph.edge_index), y=graph.y)
+    indexed = Data(x=graph.x, edge_index=EdgeIndex(graph.edge_index), y=graph.y)
+    flat = Data(pos=graph.pos[:, :2], edge_index=graph.edge_index, y=graph.y, train_mask=graph.y > 0)
+    return (
+        graph,
+        mesh,
+        graph.to_heterogeneous(),
+        indexed,
+        flat,
+        Data(pos=graph.pos, norm=graph.x, edge_index=graph.edge_index),
+    )
 
 
 def transformed():
@@ -174,16 +182,19 @@ def transformed():
         "channels": 2,
         "missing_mask": torch.zeros(1, 3, dtype=torch.bool),
     }
+    guesses |= {"metapaths": [[("0", "0", "0")] * 2], "classes": [0], "transforms": [T.Center(), T.Distance()]}
     for name, cls in inspect.getmembers(T, inspect.isclass):
         required = [
             p.name
             for p in inspect.signature(cls).parameters.values()
             if p.default is p.empty and p.kind < p.VAR_POSITIONAL
         ]
-        for form in range(4):
+        required = ["num_nodes"] if cls is T.ToDense else required
+        for form in range(6):
             try:
                 torch.manual_seed(0)
                 graphs = [cls(*(guesses[each] for each in required))(forms_of(number)[form]) for number in range(3)]
+                graphs = [graph[0] if isinstance(graph, tuple) else graph for graph in graphs]  # a split gives three
                 Batch.from_data_list(graphs)
             except Exception:
                 continue
@@ -195,7 +206,7 @@ def test_the_output_of_every_transform_gives_pygs_batch():
     for name, graphs in transformed():
         check_against_pyg(graphs, [2, 0, 1, 2])
         names.add(name)
-    assert len(names) > 35 and {"RootedEgoNets", "ToSparseTensor", "LineGraph", "VirtualNode", "ToDense"} <= names
+    assert len(names) > 45 and {"RootedEgoNets", "ToSparseTensor", "LineGraph", "VirtualNode", "ToDense"} <= names
 
 
 def test_types_come_in_the_order_first_seen():

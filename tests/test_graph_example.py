@@ -177,7 +177,7 @@ def test_the_node_example_takes_a_plain_graph_and_all_neighbours_with_their_edge
     x, edges = torch.randn(200, 3, generator=generator), torch.randint(200, (2, 900), generator=generator)
     masks = {"train_mask": torch.arange(200) < 150, "test_mask": torch.arange(200) >= 150}
     torch.save(Data(x=x, edge_index=edges, edge_attr=edges.T * 1.0, y=x.argmax(1), **masks), tmp_path / "graph.pt")
-    example("hetero_node", data=tmp_path / "graph.pt", fanouts=[-1, -1]).succeeded()
+    example("hetero_node", data=tmp_path / "graph.pt", fanouts=[-1, -1], dropout=0).succeeded()
     assert log_rows(tmp_path / "run")[-1]["test/accuracy"] > 0.6
     batch = NeighbourSampler(with_reverse_relations(read_graph(tmp_path / "graph.pt")), "node", [-1])([5, 9])
     assert isinstance(batch, HeteroData) and batch["to"].num_edges == torch.isin(edges[1], torch.tensor([5, 9])).sum()

@@ -54,7 +54,7 @@ def test_an_example_trains_resumes_and_predicts_as_on_the_cpu_from_the_same_lazy
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_trains_on_the_device(pretend, request, tmp_path, name):
     task, settings = recipe_settings(name, request)
-    assert "on pretend" in pretend(2, task, **settings | {"max_steps": 3}).succeeded()
+    assert "on pretend" in pretend(2, task, env={"USE_HUB_KERNELS": 0}, **settings | {"max_steps": 3}).succeeded()
     assert log_rows(tmp_path / "run")[-1]["train/grad_norm"] > 0
 
 
@@ -115,7 +115,7 @@ def test_any_batch_reaches_the_device_and_the_dataset_stays_as_it_was(pretend, r
             def __init__(self, x, y): self.x, self.y = x, y
             def to(self, device): return Own(self.x.to(device), self.y.to(device))
         def load_data(options):
-            return {{"train": list(range(26)) if {collate} else TensorDataset(X.to("pretend"), Y.to("pretend"))}}
+            return {{"train": list(range(26)) if ({collate}) else TensorDataset(X.to("pretend"), Y.to("pretend"))}}
         def build_collate(options, data, split): return {collate}
         def step(model, batch):
             assert GRAPH.x is X

@@ -6,8 +6,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from processes import assert_close, assert_same_run, checkpoint, log_rows
 
 from engine.batches.cutting import CPU_PASS_COST, cut_sorted, deal_by_size
@@ -77,7 +76,7 @@ def test_graphs_have_sizes_of_their_own_and_a_budget_bounds_every_pass(rows, tmp
     task.run(3, micro_batch_budget=30, **settings).succeeded()
     assert all(size <= 30 or count == 1 for count, size in shapes(tmp_path) + shapes(tmp_path, training=False))
     assert_same_run(tmp_path / "run", tmp_path / "plain")
-    assert "needs the samples' sizes" in rows(name="rows").run(out="rows", micro_batch_budget=30).failed()
+    assert "needs the samples' sizes" in rows(name="unsized").run(out="unsized", micro_batch_budget=30).failed()
 
 
 @pytest.mark.quick
@@ -163,16 +162,14 @@ def test_saving_resuming_and_testing_take_at_most_one_more_copy_of_the_state(row
 
 
 def test_accumulation_keeps_one_copy_of_the_gradients(rows):
-    task = rows(
-        PEAK
-        + LARGE
-        + "    def before_step(model, context):\n        if context.step == 1: print('peak', mebibytes('VmHWM') - BASE, flush=True)\n    nn.Module.state_dict = lambda self, *_, **more: {}"
-    )
-    whole, accumulated = (
-        task.run(2, out=str(size), micro_batch_size=size, max_steps=2, lr=0).wait().output for size in (4, 1)
-    )
-    peaks = [max(map(int, re.findall(r"peak (\d+)", output))) for output in (whole, accumulated)]
-    assert 2 * WEIGHTS < peaks[0] and peaks[1] < peaks[0] + WEIGHTS / 4
+    source = """
+    def before_step(model, context):
+        if context.step == 1:  # the first checkpoint is rank 0's, and comes before
+            os.write(1, f"peak {RANK * (mebibytes('VmHWM') - BASE)}\\n".encode())
+"""
+    task = rows(PEAK + LARGE + source)
+    whole, accumulated = (peak(task.run(2, out=str(size), micro_batch_size=size, max_steps=2, lr=0)) for size in (4, 1))
+    assert whole > 2 * WEIGHTS and accumulated < whole + WEIGHTS / 4
 
 
 ON_DISK = """

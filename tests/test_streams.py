@@ -50,7 +50,7 @@ def test_a_plain_stream_matches_the_plain_loop_across_a_resume(rows, tmp_path, w
 @pytest.mark.parametrize("workers", [0, 2])
 def test_lanes_that_end_unevenly_match_the_plain_loop_and_each_is_opened_by_one_rank(rows, tmp_path, workers):
     task, listed = rows(LANES + STOPPING), rows(name="listed")
-    assert "at step 8" in task.run(3, env={"STOP": 8}, max_steps=99, workers=workers).failed()
+    assert "at step 8" in task.run(3, env={"STOP": 8}, max_steps=99, micro_batch_size=2, workers=workers).failed()
     assert [(tmp_path / f"opened-{rank}-1").read_text().count("\n") for rank in range(3)] == [2, 1, 1]
     assert "must keep it" in task.run(2, max_steps=99, micro_batch_size=4).failed()
     task.run(2, max_steps=99, workers=workers).succeeded()

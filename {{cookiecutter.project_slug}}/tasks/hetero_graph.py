@@ -36,14 +36,18 @@ def prepare_data(options: Options) -> None:
     """Download or cache here. Since this exists, load_data runs on all ranks at once."""
 
 
-def load_inputs(options: Options, spec: dict[str, Any]) -> list[HeteroData]:
+def read(options: Options, node_width: int = 0) -> list[HeteroData]:
     if options.data is None:
         return program_graphs(count=2000, tokens=20)
-    return read_graphs(options.data, spec.get("widths", {}).get("node", 0), options.target == "regression")
+    return read_graphs(options.data, node_width, prefers_numbers=options.target == "regression")
+
+
+def load_inputs(options: Options, spec: dict[str, Any]) -> list[HeteroData]:
+    return read(options, spec["widths"].get("node", 0))
 
 
 def load_data(options: Options) -> Splits:
-    graphs = load_inputs(options, spec={})
+    graphs = read(options)
     targets = stack_targets(graphs)
     parts = stratified_fold(targets, options.fold)
     data = Splits({split: [graphs[index] for index in part] for split, part in parts.items()})
@@ -137,7 +141,7 @@ def build_model(options: Options, spec: dict[str, Any]) -> nn.Module:
 
 
 def step(model: Model, batch: Any) -> dict[str, Tensor]:
-    return model.target.scores(model(batch), batch.y)
+    return model.target.scores(model(batch), batch.target)
 
 
 def predict(model: Model, batch: Any) -> dict[str, Tensor]:

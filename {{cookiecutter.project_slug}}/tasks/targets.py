@@ -13,7 +13,7 @@ VALIDATION_TURNS = (0, 3, 5, 8)  # of every ten graphs in the next fold: a tenth
 
 
 def stack_targets(graphs: list[HeteroData]) -> Tensor:
-    """Make each graph's y one row, of one dtype for all, and return the rows."""
+    """Give each graph its y as `target`, one row of one dtype for all, and return the rows."""
     rows = [torch.as_tensor(getattr(graph, "y", [])).flatten() for graph in graphs]
     for number, row in enumerate(rows):
         if len(row) == 0 or len(row) != len(rows[0]):
@@ -22,7 +22,8 @@ def stack_targets(graphs: list[HeteroData]) -> Tensor:
     targets = torch.stack(rows)
     targets = targets.float() if targets.is_floating_point() else targets.long()
     for graph, row in zip(graphs, targets, strict=True):
-        graph.y = row[None]
+        del graph.y  # so that inputs to predict may have a y of any form, or none
+        graph.target = row[None]
     return targets
 
 

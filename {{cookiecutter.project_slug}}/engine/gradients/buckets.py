@@ -1,4 +1,4 @@
-"""Under no_sync, gradients would add up in tensors of their own, a second copy beside DDP's buckets. Use the buckets."""
+"""Let gradients add up in DDP's buckets. Under no_sync they would do so in a second copy, beside them."""
 
 from __future__ import annotations
 

@@ -13,24 +13,32 @@ import torch
 from torch import Tensor
 
 from engine.base.errors import UserError
-from engine.graphs.collating import Collate, collate_as_surveyed, equals_pygs, fastest_collate
+from engine.graphs.collating import (
+    Collate,
+    collate_as_surveyed,
+    collate_unsurveyed as collate_unsurveyed,
+    equals_pygs,
+    fastest_collate,
+)
 from engine.graphs.columns import copy_columns, has_stock_increments, interleave_columns
 from engine.graphs.packing import PackedGraphs
+from engine.graphs.pyg_loaders import Lent as Lent, from_pyg_loader as from_pyg_loader
 from engine.graphs.schema import Schema, collate_graphs, is_filled, split_schema
 from engine.graphs.survey import (
     Schemas,
     Survey,
+    SurveyedShare as SurveyedShare,
+    is_plain_in_memory as is_plain_in_memory,
     is_same_graph,
+    join_surveys as join_surveys,
     lent_columns,
+    merge_surveys as merge_surveys,
     sample_size,
+    survey_in_memory as survey_in_memory,
+    survey_on_access as survey_on_access,
 )
 from engine.launch.messages import reloaded
 from engine.launch.world import World
-
-__all__ = [
-    *("Collate", "Lent", "Schemas", "Survey", "SurveyedShare", "collate_unsurveyed", "from_pyg_loader"),
-    *("is_plain_in_memory", "join_surveys", "merge_surveys", "survey_in_memory", "survey_on_access"),
-]
 
 
 @dataclass

@@ -118,6 +118,13 @@ def tune_process(device: torch.device, neighbours: list[Member], me: Member) -> 
             ctypes.CDLL(None).mallopt(-1, 2**28)  # and keep up to 256 MiB for that
 
 
+def release_memory() -> None:
+    """After a copy of the whole state is freed, glibc would keep it."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def own_cores() -> int:
     """A checksum of the cores that this process may use."""
     cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []

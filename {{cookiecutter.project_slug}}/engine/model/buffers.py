@@ -53,10 +53,10 @@ class Buffers:
 
 
 def copies_of(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    names_by_dtype = defaultdict(list)
+    names_by_kind = defaultdict(list)
     for name, tensor in tensors.items():
-        names_by_dtype[tensor.dtype].append(name)
+        names_by_kind[tensor.dtype, tensor.device].append(name)
     copies: dict[str, Tensor] = {}
-    for names in names_by_dtype.values():
+    for names in names_by_kind.values():
         copies.update(zip(names, copy_all([tensors[name].detach() for name in names]), strict=True))
     return copies

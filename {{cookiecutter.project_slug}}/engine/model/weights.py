@@ -23,7 +23,9 @@ def checksums(tensors: dict[str, Tensor]) -> Tensor:
         values = values if values.is_floating_point() else values.float()
         wide = torch.promote_types(values.dtype, torch.float32)
         figures += [values.sum(dtype=wide), torch.linalg.vector_norm(values, dtype=wide)]
-    return torch.stack(figures).cpu().double().view(-1, 2) if figures else torch.zeros(0, 2, dtype=torch.float64)
+    if not figures:
+        return torch.zeros(0, 2, dtype=torch.float64)
+    return torch.stack([figure.to(figures[0].device) for figure in figures]).cpu().double().view(-1, 2)
 
 
 def differing_rows(one: Tensor, other: Tensor) -> list[bool]:

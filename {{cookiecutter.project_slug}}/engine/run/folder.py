@@ -20,6 +20,7 @@ from torch import Tensor
 from engine.base.errors import UserError
 from engine.base.seeds import seed_for
 from engine.base.walk import map_leaves, named_leaves
+from engine.launch.devices import release_memory
 from engine.launch.world import World
 from engine.run.checkpoints import Checkpoint
 
@@ -126,7 +127,12 @@ class RunFolder:
         if size < LARGE_CHECKPOINT:
             self.write(checkpoint, best, copy_whole)
         else:
-            self.writing = self.writer.submit(self.write, frozen_copy(checkpoint), best, link_whole)
+            self.writing = self.writer.submit(self.write_and_free, frozen_copy(checkpoint), best)
+
+    def write_and_free(self, copy: Checkpoint, best: bool) -> None:
+        self.write(copy, best, link_whole)
+        copy.clear()
+        release_memory()
 
     def save_elsewhere(self, checkpoint: Checkpoint) -> None:
         lost = self.path

@@ -20,6 +20,7 @@ from engine.base.seeds import reseed
 from engine.batches.loaders import Loader, evaluation_loader
 from engine.batches.loading import TaskData
 from engine.batches.sampler import MicroBatch
+from engine.launch.devices import release_memory
 from engine.launch.world import World
 from engine.model.modes import leaving_no_trace
 from engine.model.optimizers import evaluation_weights, has_two_modes
@@ -85,6 +86,7 @@ class Run:
         self.state = RunState(state)
         with world.watchdog.patience("restoring the state"):
             resume(self.state, self.agreement, self.progress, self.total_steps)
+        release_memory()
         self.guards = Guards(self.state, self.kept_in_eval, self.config, world)
         self.guards.check_start()
         self.saver = Saver(self.state, self.progress, self.folder, self.constants, world)

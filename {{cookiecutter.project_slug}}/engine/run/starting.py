@@ -96,7 +96,7 @@ def choose_micro_batch_size(config: Settings, data: TaskData, saved: Checkpoint 
     if config.micro_batch_size:
         size = config.micro_batch_size
     elif has_lanes or config.deterministic:
-        size = before or max(2, math.ceil(config.batch_size / FIXED_PARTS))
+        size = before or max(3, math.ceil(config.batch_size / FIXED_PARTS))  # from 3, no part has a lone sample
     elif saved and not saved["default_micro_batch"]:
         size = before
     else:
