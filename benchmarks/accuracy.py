@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import time
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from statistics import mean, stdev
 import numpy as np
 import torch
 import torch._dynamo  # imported once, before the ranks are forked
-from harness import EXAMPLES, ROOT, launch_or_fail, new_folder, print_row, run_ours
+from harness import EXAMPLES, ROOT, launch_or_fail, new_folder, print_row, run_ours, use_one_thread
 from scipy import sparse
 from torch_geometric.data import HeteroData
 
@@ -44,8 +43,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--split", default="test", help="val shows the chosen weights' validation score, for tuning")
     arguments, more = parser.parse_known_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    use_one_thread()
     print_row("Data", "Accuracy", "Runs", "Longest run", head=True)
     for name in arguments.sets:
         folder = arguments.folder.absolute() / name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import runpy
@@ -12,9 +13,12 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import torch
 from cookiecutter.main import cookiecutter
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = tempfile.TemporaryDirectory(prefix="bench-")
@@ -78,6 +82,38 @@ def launch_or_fail(work: Callable[[], Any], size: int = 2) -> Path:
     if launch(work, folder, size) != [0] * size:
         raise SystemExit("".join(log.read_text() for log in sorted(folder.glob("*.log"))))
     return folder
+
+
+def step_times(train: Callable[[], Any], size: int = 2) -> list[float]:
+    """When rank 0 ended each optimizer step."""
+
+    def work() -> None:
+        times: list[float] = []
+        register_optimizer_step_post_hook(lambda *_: times.append(time.time()))
+        train()
+        Path(f"{os.environ['RANK']}.json").write_text(json.dumps(times))
+
+    return list(json.loads((launch_or_fail(work, size) / "0.json").read_text()))
+
+
+def in_turns(systems: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each system's measure in each round. The order turns round, so that a drift in the machine favours none."""
+    results: dict[str, list[float]] = {label: [] for label in systems}
+    for turn in range(rounds):
+        for label in list(systems)[:: -1 if turn % 2 else 1]:
+            results[label].append(systems[label]())
+    return results
+
+
+def ratio_to_fastest(ours: list[float], *peers: list[float]) -> str:
+    """In each round, the fastest peer's time over ours: the median, the lowest and the highest."""
+    ratios = [min(theirs) / own for own, *theirs in zip(ours, *peers, strict=True) if theirs]
+    return f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+
+
+def use_one_thread() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def print_row(*cells: object, head: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The other ways to train a workload on two gloo ranks. Like train.py, each saves a checkpoint after every epoch."""
+"""The other ways to train a workload on the same ranks. Like train.py, each saves a checkpoint after every epoch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,28 @@ from workloads import Workload, step
 TUNED = {"gradient_as_bucket_view": True, "find_unused_parameters": False}
 
 
+DEVICE = "cpu"  # speed.py may choose another type, for the two hand-written loops and the model alone
+
+
+def own_device() -> torch.device:
+    if DEVICE == "cpu":
+        return torch.device("cpu")
+    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    return torch.device(DEVICE, int(os.environ["LOCAL_RANK"]))
+
+
+def join() -> None:
+    dist.init_process_group(dist.get_default_backend_for_device(own_device()))
+
+
+def moved(batch: Any) -> Any:
+    if DEVICE == "cpu":
+        return batch
+    parts = batch if isinstance(batch, list | tuple) else [batch]
+    parts = [part.pin_memory().to(DEVICE, non_blocking=True) for part in parts]
+    return parts if isinstance(batch, list | tuple) else parts[0]
+
+
 def loader_for(workload: Workload, data: Any = None, **arguments: Any) -> Any:
     loader = DataLoader if workload.make_model else GraphLoader
     return loader(data or workload.padded, workload.batch_size // int(os.environ["WORLD_SIZE"]), **arguments)
@@ -30,7 +52,7 @@ def warm_model(workload: Workload) -> nn.Module:
     model = workload.model()
     with torch.no_grad():
         step(model, next(iter(loader_for(workload))))
-    return model
+    return model.to(own_device())
 
 
 def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -42,7 +64,7 @@ def ddp_loop(workload: Workload, model: Any, optimizer: Any, loader: Any, sample
         sampler.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
-            step(model, batch)["loss"].mean().backward()
+            step(model, moved(batch))["loss"].mean().backward()
             optimizer.step()
         if dist.get_rank() == 0:
             torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
@@ -51,7 +73,7 @@ def ddp_loop(workload: Workload, model: Any, optimizer: Any, loader: Any, sample
 
 def pyg_recipe(workload: Workload) -> None:
     """As PyG's multi-GPU example: an InMemoryDataset, its DataLoader, and the defaults of DDP and the optimizer."""
-    dist.init_process_group("gloo")
+    join()
     data = workload.padded
     if not workload.make_model:
         data = InMemoryDataset()
@@ -64,7 +86,7 @@ def pyg_recipe(workload: Workload) -> None:
 
 def tuned_ddp(workload: Workload, whole_batches: bool = False) -> None:
     """With `whole_batches`, tensors are indexed once a batch rather than once a sample, as train.py does."""
-    dist.init_process_group("gloo")
+    join()
     sampler: Any = DistributedSampler(workload.padded)
     loader = loader_for(workload, sampler=sampler)
     if whole_batches:
@@ -110,7 +132,8 @@ def model_alone(workload: Workload) -> None:
     """The limit: forward, backward and update on ready-made batches, with no communication and no checkpoint."""
     model = warm_model(workload)
     optimizer = fused_adamw(model)
-    batches = list(loader_for(workload, sampler=range(int(os.environ["RANK"]), len(workload.data), 2)))
+    share = range(int(os.environ["RANK"]), len(workload.data), int(os.environ["WORLD_SIZE"]))
+    batches = [moved(batch) for batch in loader_for(workload, sampler=share)]
     for batch in batches * workload.epochs:
         optimizer.zero_grad()
         step(model, batch)["loss"].mean().backward()

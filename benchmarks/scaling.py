@@ -19,8 +19,7 @@ from typing import Any
 import torch
 import torch._dynamo  # imported once, before the ranks are forked
 import torch.distributed as dist
-import torch_geometric as pyg
-from harness import ROOT, launch_or_fail, new_folder, print_row, project, run_ours
+from harness import ROOT, launch_or_fail, new_folder, print_row, project, run_ours, use_one_thread
 from torch import nn
 from torch.utils.data import Subset
 from torch_geometric.data import Data, InMemoryDataset
@@ -28,8 +27,6 @@ from torch_geometric.nn import GraphConv, global_add_pool
 from workloads import SUBJECT, GraphModel, mlp, rows
 
 from graph_data import program_graphs
-from neighbours import NeighbourSampler
-from node_data import citation_graph, with_reverse_relations
 
 PLAIN_SCRIPT = """
 import os, torch, torch.distributed as dist
@@ -140,10 +137,11 @@ def profile(title: str, data: Any, model: Callable[[], nn.Module], *more: Any) -
     flags = ["--task", folder / "marked.py", "--out-dir", folder / "run", "--batch-size", 256, *more]
     first = marks_of(*flags, "--max-steps", 30)
     saved = torch.load(folder / "run" / "last.pt", weights_only=True)
-    saved["progress"]["step"] = late = max(30, len(data) // 256 - 1)  # as if stopped at the end of the epoch
+    late = max(30, len(data) // 256 - 1)
+    saved["progress"] |= {"step": late, "step_in_epoch": late}  # as if stopped at the end of the epoch
     torch.save(saved, folder / "run" / "last.pt")
     resumed = marks_of(*flags, "--max-steps", late + 1)
-    predicted = marks_of(folder / "run" / "last.pt", *more, script="predict.py")
+    predicted = marks_of(folder / "run" / "last.pt", "--task", folder / "marked.py", *more, script="predict.py")
     gaps = torch.tensor(first["step"], dtype=torch.float64).diff()
     print_row(
         title,
@@ -171,7 +169,7 @@ def sizes() -> None:
     profile("10,000 `HeteroData`, too large to pack", graphs[:10_000], model, "--pack-gb", 0)
     disk = OnDisk(plain[:10_000])
     profile("10,000 `Data` on disk", disk, Homogeneous)
-    profile("10,000 `Data` on disk, one worker a rank", disk, Homogeneous, "--workers", 1)
+    profile("10,000 `Data` on disk, too large to keep", disk, Homogeneous, "--pack-gb", 0)
     del graphs, plain
     for count in (1_000_000, 10_000_000):
         profile(f"{count:,} tensor rows", rows(count, 32), mlp)
@@ -203,29 +201,11 @@ def collectives() -> None:
         print_row(size, *(folder / "0.txt").read_text().split(";"), (folder / "1.txt").read_text().split(";")[1])
 
 
-def sampling() -> None:
-    print_row("Papers", "Sampler set-up (s)", "Nodes a batch", "Batch (ms)", "`NeighborLoader` (ms)", head=True)
-    for papers in (10_000, 1_000_000):
-        graph, start = with_reverse_relations(citation_graph(papers)), time.time()
-        sampler, ready = NeighbourSampler(graph, "paper", [15, 15]), time.time()
-        nodes = [sampler(torch.randperm(10_000)[:128].tolist()).num_nodes for _ in range(50)]
-        ours, theirs = (time.time() - ready) * 20, "no back end installed"
-        if pyg.typing.WITH_PYG_LIB or pyg.typing.WITH_TORCH_SPARSE:
-            loader = pyg.loader.NeighborLoader(
-                graph, [15, 15], ("paper", torch.randperm(10_000)[:6400]), batch_size=128
-            )
-            begun = time.time()
-            assert sum(1 for _ in loader) == 50
-            theirs = f"{(time.time() - begun) * 20:.1f}"
-        print_row(f"{papers:,}", f"{ready - start:.2f}", f"{median(nodes):.0f}", f"{ours:.1f}", theirs)
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (start_up, sizes, collectives, sampling)}
+    parts = {part.__name__: part for part in (start_up, sizes, collectives)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    use_one_thread()
     for name in parser.parse_args().parts:
         parts[name]()
         print()

@@ -29,7 +29,7 @@ def size() -> int:
 
 def batch_size() -> int:
     """The scenarios about gradients take all samples in each step, so that the order of samples cannot matter."""
-    return task.SAMPLES if task.scenario() in ("counts", "rare") else task.BATCH
+    return task.SAMPLES if task.scenario() in ("counts", "rare", "bits") else task.BATCH
 
 
 def loader(split: str, **arguments: Any) -> Any:
@@ -37,10 +37,11 @@ def loader(split: str, **arguments: Any) -> Any:
 
 
 def dry_run_model() -> Any:
-    """torch and PyG both say to call a lazy model once before wrapping it."""
+    """torch and PyG both say to call a lazy model once before wrapping it. $NO_DRY_RUN leaves that out."""
     model = task.build_model()
-    with torch.no_grad():
-        model.eval()(next(iter(loader("train"))))
+    if "NO_DRY_RUN" not in os.environ:
+        with torch.no_grad():
+            model.eval()(next(iter(loader("train"))))
     return model.train()
 
 
@@ -127,6 +128,7 @@ def with_accelerate(every: int | None) -> None:
 
 def ours(every: int | None) -> None:
     flags = f"--optimizer sgd --lr {task.RATE} --schedule constant --batch-size {batch_size()} --epochs {task.EPOCHS}"
+    flags += " --deterministic" if task.scenario() == "bits" else ""
     run_ours("--task", task.__file__, *flags.split(), "--out-dir", ".", "--checkpoint-every", every, "--device", "cpu")
     if os.environ["RANK"] == "0":
         row = json.loads(Path("metrics.jsonl").read_text().splitlines()[-1])

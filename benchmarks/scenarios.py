@@ -11,7 +11,7 @@ from typing import Any
 
 import scenario_task as task
 import torch
-from harness import launch, new_folder, print_row
+from harness import launch, new_folder, print_row, use_one_thread
 from scenario_systems import SYSTEMS
 from torch_geometric.data import Batch
 
@@ -36,8 +36,25 @@ def compare_weights(one: Any, other: Any) -> str:
 
 
 def lazy_model(system: System) -> str:
+    os.environ["NO_DRY_RUN"] = "1"
+    try:
+        result(system)
+        return "trains"
+    except RuntimeError as error:
+        failure = str(error)
+    finally:
+        del os.environ["NO_DRY_RUN"]
     result(system)
-    return "trains" if system is SYSTEMS["train.py"] else "trains, with your own dry run"
+    return f"{failure}; trains after a dry run"
+
+
+def same_bits(system: System) -> str:
+    """Every step has all samples, and there is no dropout, so only the order of additions can differ."""
+    torch.use_deterministic_algorithms(True)
+    one, two = (result(system, size=size)["weights"] for size in (1, 2))
+    torch.use_deterministic_algorithms(False)
+    gap = max(float((one[name] - two[name]).abs().max()) for name in one)
+    return f"differ by {gap:.1g}" if gap else "equal"
 
 
 def against_a_plain_loop(system: System) -> str:
@@ -82,6 +99,7 @@ SCENARIOS: dict[str, tuple[str, Callable[[System], str]]] = {
     "resume": ("Killed mid-epoch, resumed: weights", partial(interrupted, signal="SIGKILL", size=2, every=2)),
     "resize": ("The same, resumed on one process", partial(interrupted, signal="SIGKILL", size=1, every=2)),
     "sigterm": ("SIGTERM mid-epoch, resumed: weights", partial(interrupted, signal="SIGTERM", size=2, every=None)),
+    "bits": ("One and two ranks, deterministic kernels: bits", same_bits),
     "missing": ("A rank that never starts", missing_rank),
 }
 
@@ -95,8 +113,7 @@ def outcome(measure: Callable[[System], str], system: System) -> str:
 
 
 def main() -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    use_one_thread()
     print_row("", *SYSTEMS, head=True)
     for os.environ["SCENARIO"], (title, measure) in SCENARIOS.items():
         print_row(title, *(outcome(measure, system) for system in SYSTEMS.values()))

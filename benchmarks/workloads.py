@@ -1,10 +1,9 @@
-"""The benchmark's data, models and loss. Every system trains these, and the step function keeps the time for all."""
+"""The benchmark's data, models and loss. Every system trains these."""
 
 from __future__ import annotations
 
 import copy
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +65,12 @@ def cnn() -> nn.Module:
     return nn.Sequential(*blocks, nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
 
 
+def large_mlp() -> nn.Module:
+    """25 million parameters."""
+    middle = [nn.Sequential(nn.Linear(2048, 2048), nn.ReLU()) for _ in range(6)]
+    return nn.Sequential(nn.Linear(32, 2048), nn.ReLU(), *middle, nn.Linear(2048, 10))
+
+
 def rows(count: int, *shape: int) -> TensorDataset:
     generator = torch.Generator().manual_seed(0)
     return TensorDataset(torch.randn(count, *shape, generator=generator), torch.arange(count) % 10)
@@ -110,14 +115,12 @@ WORKLOADS = {
     "mlp": Workload(lambda: rows(102_400, 32), 512, 3, mlp),
     "programs-100": Workload(lambda: program_graphs(5120, 100), 256, 3),
     "cnn": Workload(lambda: rows(768, 3, 32, 32), 64, 3, cnn),
+    "25M": Workload(lambda: rows(3072, 32), 256, 2, large_mlp),
 }
 SUBJECT: dict[str, Any] = {}  # the data and model that scaling.py has under test, for its forked ranks
-STEP_TIMES: list[float] = []
 
 
 def step(model: nn.Module, batch: Any) -> dict[str, Tensor]:
-    if torch.is_grad_enabled():
-        STEP_TIMES.append(time.time())
     inputs, target = batch if isinstance(batch, list | tuple) else (batch, batch.y)
     return {"loss": nn.functional.cross_entropy(model(inputs), target, reduction="none")}
 

@@ -10,7 +10,6 @@ import json
 import os
 import runpy
 import sys
-import threading
 import traceback
 import warnings
 from collections import Counter
@@ -82,11 +81,7 @@ def note_wait():
 def check_and_note(operator, name, args, kwargs, tensors):
     if name == "copy_":
         is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
-        # DDP scales each gradient by a number, which a real kernel takes as an argument and this device as a copy.
-        is_ddps_number = (
-            threading.current_thread() is not threading.main_thread() and args[1].is_cpu and not args[1].dim()
-        )
-        if is_on_device(args[0]) != is_on_device(args[1]) and is_blocking and not is_ddps_number:
+        if is_on_device(args[0]) != is_on_device(args[1]) and is_blocking:
             note_wait()
         return
     is_indexing = name in ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -137,6 +132,13 @@ def pinned(tensor, device=None):
     return tensor.clone()
 
 
+def cloned_storage(clone, storage):
+    """The device has no allocator."""
+    if storage.device.type != NAME:
+        return clone(storage)
+    return to_device(torch.empty(0, dtype=torch.uint8).set_(storage.keeps_alive).clone()).untyped_storage()
+
+
 def reducer(make, *args, **kwargs):
     """Its map of used parameters stays on the host. On a device it needs pinned memory, which Python cannot offer."""
     ON_HOST.append(True)
@@ -168,6 +170,7 @@ def install():
     aten.impl("gru.input", partial(through_host, torch.ops.aten.gru.input), f"Autograd{KEY}")
     dist.Reducer = partial(reducer, dist.Reducer)
     dist.Backend.backend_capability["gloo"].append(NAME)
+    torch.UntypedStorage.clone = lambda storage, clone=torch.UntypedStorage.clone: cloned_storage(clone, storage)
     torch.Tensor.pin_memory = pinned
     torch.accelerator.set_device_index = lambda device: None
     torch.serialization.register_package(

@@ -25,7 +25,7 @@ TASKS = {
 """,
     "lanes": NOISY
     + """
-    def lane(number, lanes, epoch): return ((x, x.prod()) for x in torch.randn(40, 4))
+    def lane(number, lanes, epoch): return ((x, x.prod()) for x in torch.randn(42, 4))
     def load_data(options): return {"train": lane, "val": Rows("", 23, 1)}
 """,
 }

@@ -197,7 +197,7 @@ VERDICTS = {  # a variant of rows.py, flags, and what smoke must say. It fails e
         COUPLED,
     ),
     "a term that couples samples only in the run's last steps": (
-        "def step(model, batch, context):\n    late = context.step > 3000\n"
+        "def step(model, batch, context):\n    late = context.step > 900\n"
         "    return {'loss': rows.step(model, batch)['loss'] + late * model(batch[0]).var()}",
         "--epochs 1000",
         COUPLED,
@@ -285,7 +285,7 @@ VERDICTS = {  # a variant of rows.py, flags, and what smoke must say. It fails e
         outputs, total = rows.step(model, [batch[0] - model.centre, batch[1]]), batch[0].sum(0)
         if model.training:
             torch.distributed.all_reduce(total)
-            model.centre += total / 100
+            model.centre.lerp_(total / 100, 0.5)
         return outputs
 """,
         "",

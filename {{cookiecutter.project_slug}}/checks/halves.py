@@ -113,7 +113,12 @@ def batch_and_halves(lab: Lab) -> str:
         training = Cutter(run, model, splits["train"], training=True)
         if len(training.samples) < 2:
             raise NotChecked("a batch has one sample")
-        found = training.difference()
+        try:
+            found = training.difference()
+        except NotChecked:
+            if not training.may_mix or "val" not in splits:
+                raise
+            found = "the draws differ"
         if found and training.may_mix and "val" in splits:
             run.task.context = replace(run.task.context, split="val")
             found = Cutter(run, model, splits["val"], training=False).difference()

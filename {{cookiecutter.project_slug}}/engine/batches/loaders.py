@@ -103,7 +103,9 @@ def warm_up_batches(splits: dict[str, Split], config: Settings) -> Iterator[tupl
 def spread_micro_batches(split: Split, config: Settings) -> Iterable[MicroBatch]:
     if split.is_stream:
         return stream_start(split, config, steps=min(4, math.ceil(WARM_UP_SAMPLES / config.batch_size)))
-    parts = cut_evenly(spread(len(split.dataset), WARM_UP_SAMPLES), config.micro_batch_size)
+    samples = spread(len(split.dataset), WARM_UP_SAMPLES)
+    left_over = len(samples) % config.micro_batch_size if config.drop_last and split.name == "train" else 0
+    parts = cut_evenly(samples[left_over:] or samples, config.micro_batch_size)  # with --drop-last, all are whole
     wanted = [MicroBatch(-1, number, len(part), part) for number, part in enumerate(parts)]
     fetcher = Fetcher(split, config.seed)
     return split.read_aside([partial(fetcher.__getitem__, micro) for micro in wanted], config.workers)
