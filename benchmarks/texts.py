@@ -28,7 +28,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
 
-MODEL, MOST_TOKENS, BATCH, STEPS = "sentence-transformers/all-MiniLM-L6-v2", 256, 64, 6
+MODEL, MOST_TOKENS, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 256, 64
+STEPS = int(os.environ.get("STEPS", "50"))  # of the epoch. group_by_length needs many, to have texts to choose from.
 STARTED = new_folder() / "started"
 TASK = """
 from texts import build_model, collate, texts

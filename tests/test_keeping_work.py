@@ -214,6 +214,23 @@ def test_a_large_checkpoint_is_written_once_while_training_goes_on_and_a_kill_le
     assert not (tmp_path / "run" / "best.pt").samefile(tmp_path / "run" / "last.pt")
 
 
+def test_only_rank_0_writes_in_the_folder_of_a_large_model(rows, tmp_path):
+    task = rows("""
+        import sys
+        def refuse_writing(event, arguments):
+            assert event != "open" or not str(arguments[0]).endswith(".draft"), "another rank writes"
+        def build_model(options, spec):
+            if os.environ["RANK"] != "0":
+                sys.addaudithook(refuse_writing)
+            model = network()
+            model.ballast = nn.Parameter(torch.zeros(5_000_000))
+            return model
+        def load_data(options): return {"train": tensors()["train"]}
+    """)
+    task.run(3, epochs=1).succeeded()
+    assert_close(checkpoint(tmp_path / "run", "best.pt")["model"], checkpoint(tmp_path / "run")["model"])
+
+
 def test_a_checkpoint_does_not_grow_with_the_log(rows, tmp_path):
     task = rows()
     for epochs in (2, 200):

@@ -118,6 +118,18 @@ def tune_process(device: torch.device, neighbours: list[Member], me: Member) -> 
             ctypes.CDLL(None).mallopt(-1, 2**28)  # and keep up to 256 MiB for that
 
 
+def take_share_of_cores(neighbours: list[Member], me: Member) -> None:
+    """For ranks that compute on the CPU. Otherwise one rank's gloo threads wait behind another rank's work."""
+    rivals = [member.rank for member in neighbours if member.cores == me.cores]
+    with suppress(OSError, AttributeError):  # only Linux has these
+        cores = sorted(os.sched_getaffinity(0))
+        if len(rivals) > 1 and len(cores) % len(rivals) == 0:
+            share = len(cores) // len(rivals)
+            start = rivals.index(me.rank) * share
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), cores[start : start + share])
+
+
 def release_memory() -> None:
     """After a copy of the whole state is freed, glibc would keep it."""
     if sys.platform == "linux":

@@ -11,7 +11,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -80,6 +80,7 @@ class World:
         self.first_on_host = neighbours[0].rank == self.rank
         self.watchdog.neighbours = [member.pid for member in neighbours]
         tune_process(self.device, neighbours, me)
+        self.me, self.neighbours = me, neighbours
         backend = "gloo"
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device)
@@ -146,10 +147,14 @@ class World:
         self.watchdog.fail(explain(error))
 
     def leave(self, trace: Any) -> None:
-        self.barrier()  # still watched, since rank 0 may be slow to write its last file
+        try:
+            self.barrier()  # still watched, since rank 0 may be slow to write its last file
+        except RuntimeError as error:
+            self.fail_together(error)
         self.watchdog.hang_up()  # before rank 0 can leave, and take the store with it
         time.sleep(0.02)  # for gloo's threads to let go of earlier collectives
-        self.barrier()
+        with suppress(RuntimeError):  # a rank that is through may close its connections first
+            self.barrier()
         # DDP must go before the group does, or it waits for gloo's threads while holding the lock that they need.
         traceback.clear_frames(trace)
         gc.collect()

@@ -175,7 +175,7 @@ class RunFolder:
         """Part best.pt from last.pt, so that a user who overwrites one keeps the other."""
         self.wait()
         best, last = self.path / "best.pt", self.path / "last.pt"
-        if best.exists() and last.exists() and best.samefile(last):
+        if self.world.rank == 0 and best.exists() and last.exists() and best.samefile(last):
             copy_whole(last, best)
 
 

@@ -20,7 +20,7 @@ from engine.base.seeds import reseed
 from engine.batches.loaders import Loader, evaluation_loader
 from engine.batches.loading import TaskData
 from engine.batches.sampler import MicroBatch
-from engine.launch.devices import release_memory
+from engine.launch.devices import release_memory, take_share_of_cores
 from engine.launch.world import World
 from engine.model.modes import leaving_no_trace
 from engine.model.optimizers import evaluation_weights, has_two_modes
@@ -105,6 +105,8 @@ class Run:
         self.reporter = Reporter(self.step, self.total_steps, world)
         if world.rank == 0:
             world.watchdog.rescue = self.saver.rescue
+        if world.device.type == "cpu":
+            take_share_of_cores(world.neighbours, world.me)  # only now, so that preparing data had them all
         world.catch_stop_signals()
 
     def has_best(self) -> bool:
