@@ -32,7 +32,8 @@ def acm_graph(folder: Path) -> Path:
     for split in ("train", "val", "test"):
         chosen = torch.from_numpy(np.load(folder / f"{split}_20.npy"))
         graph["paper"][f"{split}_mask"] = torch.isin(torch.arange(len(graph["paper"].y)), chosen)
-    torch.save(graph, path := new_folder() / "acm.pt")
+    path = new_folder() / "acm.pt"
+    torch.save(graph, path)
     return path
 
 

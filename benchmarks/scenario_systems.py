@@ -69,7 +69,8 @@ def plain_ddp(every: int | None) -> None:
         if dist.get_rank() == 0:
             torch.save({"model": plain.state_dict(), "epoch": epoch}, "last.pt")
     losses = torch.cat([task.step(plain.eval(), b)["loss"] for b in loader("val", sampler=samplers["val"])]).detach()
-    dist.all_reduce(totals := torch.tensor([losses.sum(), len(losses)]))
+    totals = torch.tensor([losses.sum(), len(losses)])
+    dist.all_reduce(totals)
     finish(plain.state_dict(), totals[0] / totals[1])
 
 
@@ -117,7 +118,8 @@ def with_accelerate(every: int | None) -> None:
             optimizer.zero_grad()
             accelerator.backward(task.step(model, batch)["loss"].mean())
             optimizer.step()
-            if (done := done + 1) % (every or len(train)) == 0:
+            done += 1
+            if done % (every or len(train)) == 0:
                 accelerator.save_state("state")
                 Path("state/step").write_text(str(done))
                 accelerator.wait_for_everyone()

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from dataclasses import fields
 
 import pytest
@@ -64,9 +65,15 @@ def test_every_name_of_a_task_is_documented_in_both_manuals():
         assert [name for name in [*TASK_FUNCTIONS, "Options", "context"] if f"`{name}" not in text] == []
 
 
+def test_the_readme_shows_the_loop_as_it_stands_in_the_source():
+    shown, source = blocks(ROOT / "README.md", "python"), (EXAMPLES.parent / "train.py").read_text()
+    assert all(word in "".join(shown) for word in ("set_epoch", "no_sync", "backward", "optimizer.step"))
+    assert [block for block in shown if textwrap.indent(block, "    ") not in source] == []
+
+
 def test_python_in_the_docs_is_from_recipes_that_are_tested():
     recipes = "".join(path.read_text() for path in (ROOT / "docs" / "recipes").glob("*.py"))
-    shown = [block for each in PAGES for block in blocks(each, "python")]
+    shown = [block for each in PAGES if each.name != "README.md" for block in blocks(each, "python")]
     assert shown and [block for block in shown if block not in recipes] == []
 
 

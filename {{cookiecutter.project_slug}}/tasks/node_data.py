@@ -39,7 +39,7 @@ def read_graph(path: Path) -> HeteroData:
     for relation, edges in graph.edge_index_dict.items():
         for kind, ends in zip(relation[::2], edges, strict=True):
             count = graph[kind].num_nodes if kind in graph.node_types else None
-            if count is None or (len(ends) and not 0 <= ends.min() <= ends.max() < count):
+            if count is None or (ends < 0).any() or (ends >= count).any():
                 raise SystemExit(f"{path}: {relation} points outside '{kind}'. Give that type its x or num_nodes.")
     return graph
 

@@ -157,7 +157,9 @@ def label_texts(column: pd.Series) -> list[str]:
 
 def numbers(path: Path, column: pd.Series) -> np.ndarray:
     values = pd.to_numeric(column, errors="coerce").to_numpy(np.float32)
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        cell, hint = column.iloc[bad[0]], " If that is the label, pass --label." * (len(bad) == len(values))
+    bad = np.flatnonzero(~np.isfinite(values))
+    if len(bad):
+        cell = column.iloc[bad[0]]
+        hint = " If that is the label, pass --label." if len(bad) == len(values) else ""
         refuse(path, f"data row {bad[0] + 1} has {cell!r} in column '{column.name}', where a number must be.{hint}")
     return values

@@ -151,7 +151,8 @@ def task_summary(task: Task) -> str:
 
 def demo_data(options: Any) -> dict[str, Any]:
     points = torch.randn(2000, 2)
-    quadrant = 2 * (points[:, 0] > 0) + (points[:, 1] > 0)
+    signs = (points > 0).long()
+    quadrant = 2 * signs[:, 0] + signs[:, 1]
     rows = {"train": slice(1600), "val": slice(1600, 1800), "test": slice(1800, None)}
     return {split: TensorDataset(points[part], quadrant[part]) for split, part in rows.items()}
 
