@@ -60,7 +60,7 @@ def plain_ddp(every: int | None) -> None:
         first = saved["epoch"] + 1
     model, optimizer = torch.nn.parallel.DistributedDataParallel(plain), torch.optim.SGD(plain.parameters(), task.RATE)
     samplers: Any = {name: DistributedSampler(data) for name, data in task.load_data().items()}  # type: ignore[arg-type]
-    for epoch in range(first, task.EPOCHS):
+    for epoch in range(first, task.epochs()):
         samplers["train"].set_epoch(epoch)
         for batch in loader("train", sampler=samplers["train"]):
             optimizer.zero_grad()
@@ -96,7 +96,7 @@ def with_lightning(every: int | None) -> None:
     )
     strategy, module = DDPStrategy(cluster_environment=TorchElasticEnvironment()), Module()
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=size(), strategy=strategy, max_epochs=task.EPOCHS, callbacks=[saver], logger=False
+        accelerator="cpu", devices=size(), strategy=strategy, max_epochs=task.epochs(), callbacks=[saver], logger=False
     )
     resume = "last.ckpt" if Path("last.ckpt").exists() else None
     trainer.fit(module, loader("train", shuffle=True), loader("val"), ckpt_path=resume)
@@ -112,7 +112,7 @@ def with_accelerate(every: int | None) -> None:
     done = int(Path("state/step").read_text()) if Path("state/step").exists() else 0
     if done:
         accelerator.load_state("state")
-    for epoch in range(done // len(train), task.EPOCHS):
+    for epoch in range(done // len(train), task.epochs()):
         train.set_epoch(epoch)
         for batch in accelerator.skip_first_batches(train, done % len(train)) if done % len(train) else train:
             optimizer.zero_grad()
@@ -129,7 +129,7 @@ def with_accelerate(every: int | None) -> None:
 
 
 def ours(every: int | None) -> None:
-    flags = f"--optimizer sgd --lr {task.RATE} --schedule constant --batch-size {batch_size()} --epochs {task.EPOCHS}"
+    flags = f"--optimizer sgd --lr {task.RATE} --schedule constant --batch-size {batch_size()} --epochs {task.epochs()}"
     flags += " --deterministic" if task.scenario() == "bits" else ""
     run_ours("--task", task.__file__, *flags.split(), "--out-dir", ".", "--checkpoint-every", every, "--device", "cpu")
     if os.environ["RANK"] == "0":

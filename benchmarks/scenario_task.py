@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import Linear, global_add_pool
 
-BATCH, EPOCHS, RATE, SAMPLES = 8, 2, 0.1, 32
+BATCH, RATE, SAMPLES = 8, 0.1, 32
 CALLS = [0]
 
 
 def scenario() -> str:
     return os.environ["SCENARIO"]
+
+
+def epochs() -> int:
+    return 20 if scenario() == "bits" else 2  # two steps can round alike by chance
 
 
 def make_graph(number: int) -> HeteroData:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,7 @@ def against_a_plain_loop(system: System) -> str:
     """The oracle batches nothing, so no graph can lose a relation."""
     model = task.build_model()
     optimizer = torch.optim.SGD(model.parameters(), task.RATE)
-    for _ in range(task.EPOCHS):
+    for _ in range(task.epochs()):
         optimizer.zero_grad()
         losses = [task.step(model, Batch.from_data_list([graph]))["loss"] for graph in task.load_data()["train"]]
         torch.cat(losses).mean().backward()
@@ -115,7 +116,9 @@ def outcome(measure: Callable[[System], str], system: System) -> str:
 def main() -> None:
     use_one_thread()
     print_row("", *SYSTEMS, head=True)
-    for os.environ["SCENARIO"], (title, measure) in SCENARIOS.items():
+    for name in sys.argv[1:] or SCENARIOS:
+        os.environ["SCENARIO"] = name
+        title, measure = SCENARIOS[name]
         print_row(title, *(outcome(measure, system) for system in SYSTEMS.values()))
 
 

@@ -40,7 +40,7 @@ def step_milliseconds(name: str, train: Callable[[], None], ranks: int) -> float
 def compare(name: str, rounds: int, labels: list[str], ranks: int) -> None:
     workload = WORKLOADS[name]
     flags = ["--task", write_task(name), "--batch-size", workload.batch_size, "--epochs", workload.epochs]
-    systems: dict[str, Callable[[], None]] = {label: partial(peer, workload) for label, peer in PEERS.items()}
+    systems: dict[str, Callable[..., None]] = {label: partial(peer, workload) for label, peer in PEERS.items()}
     systems["train.py"] = partial(run_ours, *flags, "--device", peers.DEVICE)
     systems["Deterministic"] = partial(systems["train.py"], "--deterministic")
     systems["Model alone"] = partial(peers.model_alone, workload)

@@ -48,7 +48,8 @@ def texts() -> Any:
             n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.FunctionDef | ast.ClassDef)
         )
         found += [(text, ord(path.name[0]) - ord("a")) for node in definitions if (text := ast.get_docstring(node))]
-    encode = partial(transformers.AutoTokenizer.from_pretrained(MODEL), truncation=True, max_length=MOST_TOKENS)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
+    encode = partial(tokenizer, truncation=True, max_length=MOST_TOKENS)
     chosen = random.Random(0).sample(found, BATCH * STEPS)
     return [{"input_ids": encode(text).input_ids, "labels": label} for text, label in chosen]
 

@@ -47,6 +47,7 @@ def test_the_readmes_commands_are_targets_of_the_makefiles():
     )
 
 
+@pytest.mark.quick
 def test_the_settings_table_is_the_codes():
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \| (.*?)(?:: `.*)? \| (yes|) \|$", page("settings.md"), re.MULTILINE)
     assert rows == [
@@ -60,11 +61,13 @@ def test_the_settings_table_is_the_codes():
     ]
 
 
+@pytest.mark.quick
 def test_every_name_of_a_task_is_documented_in_both_manuals():
     for text in (page("tasks.md"), (EXAMPLES.parent / "README.md").read_text()):
         assert [name for name in [*TASK_FUNCTIONS, "Options", "context"] if f"`{name}" not in text] == []
 
 
+@pytest.mark.quick
 def test_the_readme_shows_the_loop_as_it_stands_in_the_source():
     shown, source = blocks(ROOT / "README.md", "python"), (EXAMPLES.parent / "train.py").read_text()
     assert all(word in "".join(shown) for word in ("set_epoch", "no_sync", "backward", "optimizer.step"))
@@ -84,6 +87,7 @@ def test_the_messages_in_troubleshooting_are_the_engines(project):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.quick
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)

@@ -155,8 +155,9 @@ def batch_as_graphs(
     """A collective."""
     most_bytes = config.pack_gb * 2**30 if split.in_memory else None
     job = partial(graph_batching, split.name, split.dataset, share.survey, schemas, most_bytes, split.pyg_options)
+    is_read_once = split.name == "predict" and not config.micro_batch_budget
     with world.watchdog.patience("packing graphs"):
-        [batching] = split.read_aside([job], config.workers)
+        [batching] = split.read_aside([partial(job, is_read_once)], config.workers)
         if not split.in_memory:
             pack_scanned(split.dataset, share.kept, batching, world)
     split.collate, split.fetch_whole, split.is_padded = batching.collate, batching.fetch, False

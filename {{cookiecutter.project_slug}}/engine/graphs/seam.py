@@ -51,7 +51,13 @@ class GraphBatching:
 
 
 def graph_batching(
-    name: str, dataset: Any, survey: Survey, schemas: Schemas, most_bytes: float | None, pyg_options: dict[str, Any]
+    name: str,
+    dataset: Any,
+    survey: Survey,
+    schemas: Schemas,
+    most_bytes: float | None,
+    pyg_options: dict[str, Any],
+    is_read_once: bool = False,
 ) -> GraphBatching:
     """`most_bytes` is how much of the dataset may be copied, or None if its graphs are made on access."""
     own = {position: split_schema(schemas[position], layouts, name) for position, layouts in survey.items()}
@@ -60,6 +66,8 @@ def graph_batching(
     collate = fastest_collate([dataset[index] for index in trial], own, pyg_options)
     if most_bytes is None:
         return GraphBatching(partial(collate_as_surveyed, collate=collate, schemas=own), cover, own)
+    if is_read_once and not lent_columns(dataset):  # each rank packs only its own batches
+        return GraphBatching(collate, cover, own)
     may_pack = () in own and not pyg_options and len(dataset) > 1  # a single graph gains nothing from a copy
     if may_pack and (packed := pack_dataset(dataset, own[()], most_bytes, trial)):
         return GraphBatching(collate, cover, own, packed, packed.graph_sizes())
