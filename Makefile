@@ -21,10 +21,10 @@ demo: .venv/ready ## generate a project in demo/, and train it on two CPU ranks
 	$(MAKE) -C demo train PYTHON=../.venv/bin/python NPROC=2 ARGS="--device cpu --epochs 8"
 
 test: .venv/ready ## run the tests
-	.venv/bin/python -m pytest -n auto --maxprocesses 4
+	.venv/bin/python -m pytest -n 3
 
 quick: .venv/ready ## run a tier of the tests, in about a minute
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 -m quick
+	.venv/bin/python -m pytest -n 3 -m quick
 
 lint: .venv/ready ## run ruff on all code, and mypy on the source
 	.venv/bin/ruff check .

@@ -201,6 +201,7 @@ def plain_loop(traits):
                 gradient.mul_(min(1, traits.clip / (norm + 1e-6)))
             for optimizer in optimizers:
                 optimizer.step()
+            average.module.cache = model.cache  # torch cannot follow a buffer that grows
             average.update_parameters(model)
         for scheduler in schedulers:
             scheduler.step()

@@ -82,7 +82,9 @@ def split_facts(split: Split, config: Settings) -> dict[str, Any]:
     readings = [digest_leaves([micro.batch for micro in stream_start(split, whole, steps=2)]) for _ in range(2)]
     if readings[0] != readings[1]:
         raise UserError(f"The {split.name} stream gives other samples each time that it is opened. {UNSEEDED_STREAM}")
-    starts = [digest_leaves(micro.batch) for micro in stream_start(split, config, steps=1)] if split.has_lanes else []
+    sizes = stream_reader(split, config).lane_sizes
+    even = replace(config, batch_size=len(sizes) * max(sizes), micro_batch_size=max(sizes))  # as many from each lane
+    starts = [digest_leaves(micro.batch) for micro in stream_start(split, even, steps=1)] if split.has_lanes else []
     if len(starts) > 1 and starts[0] == starts[1]:
         raise UserError(
             f"Lanes 0 and 1 of the {split.name} stream begin with the same samples, which would count twice. "
