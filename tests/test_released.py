@@ -39,10 +39,17 @@ def table(path):
         return [(row["prediction"], float(row["confidence"])) for row in csv.DictReader(file)][:20]
 
 
+def draws_as_the_release_did():
+    torch.manual_seed(0)
+    return torch.nn.functional.dropout(torch.ones(12), 0.5).tolist() == [0, 0, 2, 0, 0, 0, 2, 2, 0, 2, 2, 2]
+
+
 def test_a_stopped_run_resumes_to_the_released_result_and_both_predict_as_they_did(old):
     assert checkpoint(old / "stopped")["format"] == 1
     assert "from step 5" in run(old, "train.py", "--out-dir", "stopped", ranks=2)
     assert checkpoint(old / "stopped")["format"] == 2
+    if not draws_as_the_release_did():
+        pytest.skip("this build of torch draws other random numbers than the one that wrote these runs")
     assert_same_run(old / "stopped", old / "finished")
     expected = table(old / "predictions.csv")
     for name in ("stopped", "finished"):
