@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import secrets
 import signal
 import socket
 import subprocess
@@ -28,8 +29,12 @@ SERVER.set_forkserver_preload(["torch", "torch._dynamo", "torch_geometric", "tor
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the system hands out, and apart from the other workers', since it is bound only later."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = 10_000 + 16 * secrets.randbelow(1000) + worker
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def run_script(script, args, env, cwd, log):
