@@ -23,7 +23,7 @@ demo: .venv/ready ## generate a project in demo/, and train it on two CPU ranks
 test: .venv/ready ## run the tests
 	.venv/bin/python -m pytest -n 3
 
-quick: .venv/ready ## run a tier of the tests, in about a minute
+quick: .venv/ready ## run a tier of the tests, in under a minute
 	.venv/bin/python -m pytest -n 3 -m quick
 
 lint: .venv/ready ## run ruff on all code, and mypy on the source
