@@ -313,3 +313,17 @@ def test_the_doctor_times_an_all_reduce_under_a_launcher_and_names_problems(star
     assert len(re.findall(r"between 3 ranks in [\d.]+ ms", output)) == 2 and output.count("verdict") == 1
     output = doctor(start, env={"WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "absent0"}).failed()
     assert "RANK is not set" in output and "names absent0" in output and "2 problem(s)" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) % 2, reason="needs an even number of cores")
+def test_cpu_ranks_prepare_data_on_all_cores_and_train_on_a_share_each(rows, tmp_path):
+    rows("""
+        def note(name): open(name + os.environ["RANK"], "w").write(" ".join(map(str, os.sched_getaffinity(0))))
+        def load_data(options): return note("loading") or tensors()
+        def before_step(model, context): note("training")
+    """).run(2, max_steps=1).succeeded()
+    loading, first, second = (
+        set(map(int, (tmp_path / name).read_text().split())) for name in ("loading0", "training0", "training1")
+    )
+    assert loading == os.sched_getaffinity(0) == first | second
+    assert len(first) == len(second) and not first & second
