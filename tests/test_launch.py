@@ -1,5 +1,6 @@
 """Any launcher works, and every failure ends soon, non-zero, with its cause."""
 
+import os
 import re
 import signal
 import socket
