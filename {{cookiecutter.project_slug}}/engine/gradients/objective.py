@@ -86,9 +86,13 @@ class Objective(nn.Module):
 Wrapped = DistributedDataParallel | Objective
 
 
+def unwrapped(ddp: Wrapped) -> Objective:
+    return ddp.module if isinstance(ddp, DistributedDataParallel) else ddp
+
+
 def objective_in(ddp: Wrapped) -> Objective:
     """Also follow a thaw: DDP reduces only the parameters that trained when it was made."""
-    objective: Objective = ddp.module if isinstance(ddp, DistributedDataParallel) else ddp
+    objective = unwrapped(ddp)
     if any(parameter.requires_grad for parameter in objective.frozen.values()):
         objective.take_stock()
         if isinstance(ddp, DistributedDataParallel):
@@ -98,9 +102,8 @@ def objective_in(ddp: Wrapped) -> Objective:
 
 def with_dense_gradients(ddp: Wrapped) -> list[Tensor]:
     """The parameters that have a gradient. A sparse one is stood in for by its values, which can be clipped."""
-    objective = ddp.module if isinstance(ddp, DistributedDataParallel) else ddp
     found: list[Tensor] = []
-    for parameter in objective.trained:
+    for parameter in unwrapped(ddp).trained:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
             values = parameter.grad.values()

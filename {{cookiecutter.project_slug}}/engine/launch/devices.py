@@ -107,10 +107,15 @@ def hides_devices_from_neighbours(neighbours: list[Member]) -> bool:
     return len(neighbours) > 1 and views == {(1, neighbours[0].visible)}
 
 
+def ranks_on_my_cores(neighbours: list[Member], me: Member) -> list[int]:
+    """Only this one, if the launcher gave each rank its own."""
+    return [member.rank for member in neighbours if member.cores == me.cores]
+
+
 def tune_process(device: torch.device, neighbours: list[Member], me: Member) -> None:
     if len(neighbours) > 1 and "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it; other launchers do not
-        rivals = sum(member.cores == me.cores for member in neighbours)  # one, if each rank has its own cores
-        torch.set_num_threads(max(1, torch.get_num_threads() // rivals))
+        rivals = ranks_on_my_cores(neighbours, me)
+        torch.set_num_threads(max(1, torch.get_num_threads() // len(rivals)))
     if sys.platform == "linux" and device.type == "cpu" and len(neighbours) > 1:
         with suppress(OSError, AttributeError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # so gloo's threads do not pre-empt each other
@@ -120,7 +125,7 @@ def tune_process(device: torch.device, neighbours: list[Member], me: Member) -> 
 
 def take_share_of_cores(neighbours: list[Member], me: Member) -> None:
     """For ranks that compute on the CPU. Otherwise one rank's gloo threads wait behind another rank's work."""
-    rivals = [member.rank for member in neighbours if member.cores == me.cores]
+    rivals = ranks_on_my_cores(neighbours, me)
     with suppress(OSError, AttributeError):  # only Linux has these
         cores = sorted(os.sched_getaffinity(0))
         if len(rivals) > 1 and len(cores) % len(rivals) == 0:
