@@ -12,8 +12,8 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import AttentionalAggregation, HeteroConv, Linear, SAGEConv, global_add_pool, global_max_pool
 from torch_geometric.utils import scatter
 
-from graph_data import Standardise, feature_scales, program_graphs, read_graphs
-from targets import Target, describe_targets, stack_targets, stratified_fold
+from example.graph_data import Standardise, feature_scales, program_graphs, read_graphs
+from example.targets import Target, describe_targets, stack_targets, stratified_fold
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import HeteroConv, Linear, SAGEConv
 
-from neighbours import NeighbourSampler
-from node_data import citation_graph, read_graph, with_reverse_relations
+from example.neighbours import NeighbourSampler
+from example.node_data import citation_graph, read_graph, with_reverse_relations
 
 
 @dataclass

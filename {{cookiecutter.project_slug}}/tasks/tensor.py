@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from tables import Table, generated_table, read_table, refuse_near_twins
+from example.tables import Table, generated_table, read_table, refuse_near_twins
 
 
 @dataclass

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 
-from saved_graphs import read_saved_graphs
-from tu_folders import links_to_sink, read_tu_folder
+from example.saved_graphs import read_saved_graphs
+from example.tu_folders import links_to_sink, read_tu_folder
 
 
 def program_graphs(count: int, tokens: int) -> list[HeteroData]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch_geometric.data import HeteroData
 
-from saved_graphs import read_saved_graphs
+from example.saved_graphs import read_saved_graphs
 
 
 def citation_graph(papers: int = 3000, classes: int = 4) -> HeteroData:
