@@ -1,0 +1,5 @@
+epochs: 3
+lr: 3e-3
+weight_decay: 0.05
+batch_size: 1000
+hidden: 8
