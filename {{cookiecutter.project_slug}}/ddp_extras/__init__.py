@@ -1,0 +1,5 @@
+"""Rare features for train.py, one in each module. None imports train.py, so they work in a script of your own too."""
+
+
+class UserError(Exception):
+    """Its message says what to do, so it is shown without a traceback."""
