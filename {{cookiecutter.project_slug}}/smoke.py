@@ -13,15 +13,14 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from checks import devices, halves, leaks, ranks, training
-from checks.launching import RANK_FOLDER, Lab, run_as_rank
-from checks.verdicts import Failure, NotChecked
-from engine.base.errors import UserError, explain
+from ddp_smoke import Failure, NotChecked, devices, halves, leaks, ranks, training
+from ddp_smoke.launching import RANK_FOLDER, Lab, run_as_rank, run_program
 
 CHECKS: list[Callable[[Lab], str]] = [
     training.unique_names,
@@ -48,8 +47,8 @@ def report(check: Callable[[Lab], str], lab: Lab) -> bool:
         verdict, text = "skip", f"{title}: {reason}"
     except Failure as failure:
         verdict, text = "FAIL", f"{title}: {failure}"
-    except (Exception, SystemExit) as error:
-        verdict, text = "FAIL", f"{title}: {explain(error)}"
+    except (Exception, SystemExit):
+        verdict, text = "FAIL", f"{title}: {traceback.format_exc().strip()}"
     print(f"{verdict:6}" + text.replace("\n", "\n      "), flush=True)
     return verdict != "FAIL"
 
@@ -60,14 +59,15 @@ def main() -> None:
         return run_as_rank(Path(os.environ[RANK_FOLDER]))
     for name in [name for name in os.environ if re.match("SLURM_|OMPI_|PMI_|(LOCAL_)?RANK$|WORLD_SIZE$", name)]:
         del os.environ[name]  # inside a job too, this process is on its own
+    if {"-h", "--help"} & set(sys.argv):
+        return print(__doc__, run_program("train.py", [word for word in sys.argv[1:] if word != "--edited-gradient"]))
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="smoke-") as folder:
         tempfile.tempdir = os.environ["TMPDIR"] = folder  # torchrun and PyG leave files there
         try:
             lab = Lab(Path(folder), sys.argv[1:])
-        except UserError as error:
+        except Failure as error:
             raise SystemExit(f"error: {error}\nsmoke: FAILED") from None
-        lab.launch_two_ranks()  # first, while this process holds no model
         passes = [report(check, lab) for check in CHECKS]
     for note in sorted(lab.notes):
         print(f"note  {note}", flush=True)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import json
-from contextlib import redirect_stdout
 
-import torch
-
-import predict
-from checks.diagnosis import likely_cause
-from checks.launching import SLICED_TASK, Lab
-from checks.traces import TOLERANCE, Stage, Trace, first_difference
-from checks.verdicts import Failure, NotChecked
-from checks.wrapping import SlicedTask
+from ddp_smoke import Failure, NotChecked
+from ddp_smoke.diagnosis import likely_cause
+from ddp_smoke.launching import Lab, run_program
+from ddp_smoke.settings import SLICED_TASK
+from ddp_smoke.traces import TOLERANCE, Stage, Trace, first_difference
+from ddp_smoke.wrapping import SlicedTask
 
 
 def differs(lab: Lab, text: str) -> Failure:
@@ -31,6 +27,7 @@ def both_ranks(lab: Lab, name: str) -> Trace:
 
 def each_sample_once(lab: Lab) -> str:
     tracer = lab.trained()
+    lab.launch_two_ranks()
     try:
         first, second = lab.rank_traces("two")
         lab.rank_traces("stopped")
@@ -45,7 +42,7 @@ def each_sample_once(lab: Lab) -> str:
     epochs = [[sample for epoch, part in drawn if epoch == number for sample in part] for number in (0, 1)]
     length = len(tracer.rows["train"])
     wanted = min(length - length % lab.small.batch_size if lab.small.drop_last else length, len(epochs[0]) or length)
-    if tracer.whole.sample_weights:
+    if tracer.has("sample_weights"):
         seen = f"draw {wanted} samples by weight"
     elif all(len(set(order)) == len(order) for order in epochs) and is_whole_epoch(lab, len(epochs[0]), length):
         seen = f"see {wanted} samples once each"
@@ -68,7 +65,7 @@ def cannot_compare(lab: Lab) -> str:
     tracer = lab.trained()
     if tracer.has_shared_norms:
         return "synchronised BatchNorm sees both ranks' micro-batches at once, and one process does not"
-    if tracer.buffers_move and (lab.real.allow_local or lab.small.micro_batch_size == lab.small.batch_size):
+    if tracer.buffers_move and (lab.real.allow_local or not lab.small.deterministic):
         return "the model's buffers follow the micro-batches that run at once"
     return ""
 
@@ -88,18 +85,20 @@ def same_result(lab: Lab) -> str:
     what = "gradients, weights and scores" if has_scores else "gradients and weights"
     if lab.trained().has_statistics and not lab.real.deterministic:
         lab.notes.add("BatchNorm sees one micro-batch, so real runs differ with its size. See --sync-batchnorm")
+    if lab.small.deterministic and not lab.real.deterministic:
+        what += " (under --deterministic, since forward passes change buffers)"
     return f"at one micro-batch size, two ranks match one process in {what}, in the run's first and last steps"
 
 
 def resume(lab: Lab) -> str:
     two = both_ranks(lab, "two")
     both_ranks(lab, "stopped")
-    step = torch.load(lab.folder / "stopped" / "last.pt", weights_only=True, mmap=True)["progress"]["step"]
+    step = lab.checkpoint("stopped")["progress"]["step"]
     try:
         resumed, ranks = (
             (both_ranks(lab, "resumed"), "two") if cannot_compare(lab) else (lab.traced("stopped").trace, "one")
         )
-    except SystemExit as error:
+    except Failure as error:
         raise differs(lab, str(error)) from None
     if found := first_difference(resumed, two, comparable_stages(lab), since=step + 1):
         raise differs(lab, f"the run resumed at step {step} first differs from the unbroken one at {found}.")
@@ -109,14 +108,15 @@ def resume(lab: Lab) -> str:
 def checkpoint(lab: Lab) -> str:
     both_ranks(lab, "two")
     path = lab.folder / "two" / "last.pt"
-    logged = torch.load(path, weights_only=True, mmap=True)["progress"]["rows"][-1]
     SlicedTask.current = SlicedTask(lab.real, lab.small)
     if "val" not in lab.trained().splits:
+        import predict
+
         predict.load(path, task=SLICED_TASK)
         return "the checkpoint loads into a fresh model"
-    with redirect_stdout(io.StringIO()) as output:
-        predict.main([str(path), "--score", "--task", str(SLICED_TASK), "--device", "cpu"])
-    for name, score in json.loads(output.getvalue().splitlines()[-1]).items():
+    logged = {name: value for row in lab.log("two") for name, value in row.items()}
+    output = run_program("predict.py", [str(path), "--score", "--task", str(SLICED_TASK), "--device", "cpu"])
+    for name, score in json.loads(output.splitlines()[-1]).items():
         if name.startswith("val/") and isinstance(score, float):
             before = logged.get(name, float("inf"))
             if abs(score - before) > TOLERANCE * (1 + abs(score)):

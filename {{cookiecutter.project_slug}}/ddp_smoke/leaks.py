@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
-from checks.launching import Lab
-from checks.traces import identity
-from checks.verdicts import Failure, NotChecked
-from engine.base.indices import spread, under_subsets
-from engine.base.seeds import reseed
-from engine.base.walk import named_leaves
-from engine.batches.splits import Split
-from engine.launch.world import alone
+from ddp_smoke import Failure, NotChecked
+from ddp_smoke.launching import Lab
+from ddp_smoke.slices import Split
+from ddp_smoke.tensors import identity, named_leaves, reseed
 
 HELD_SAMPLES, TRAIN_SAMPLES, SECONDS = 100, 100_000, 3
 
@@ -32,6 +27,15 @@ def separate_splits(lab: Lab) -> str:
 
 def leak(share: str, held: Split) -> Failure:
     return Failure(f"{share} of the {held.name} samples are in train too.\nLikely cause: load_data's split.")
+
+
+def under_subsets(dataset: Any) -> tuple[Any, torch.Tensor | None]:
+    """The dataset under any Subsets, and which of its rows they select."""
+    if type(dataset) is not Subset:
+        return dataset, None
+    base, rows = under_subsets(dataset.dataset)
+    chosen = torch.as_tensor(dataset.indices, dtype=torch.long)
+    return base, chosen % len(base) if rows is None else rows[chosen]
 
 
 def compare_splits(train: Split, held: Split) -> str:
@@ -71,25 +75,17 @@ def compare_masks(graph: Any, held: Split) -> str:
     return f"{held.name}_mask and train_mask are disjoint"
 
 
-def some_samples(split: Split, count: int) -> Iterator[Any]:
-    if not split.is_stream:
-        yield from (split.samples([index])[0] for index in spread(len(split.dataset), count))
-        return
-    with alone():
-        yield from islice(split.dataset(0, 1, 0) if split.has_lanes else split.dataset, count)
-
-
 def compare_contents(train: Split, held: Split) -> str:
     seen: dict[int, Any] = {}
     counts: Counter[int] = Counter()
     deadline = time.monotonic() + SECONDS
-    for sample in some_samples(train, TRAIN_SAMPLES):
+    for sample in train.some_samples(TRAIN_SAMPLES):
         key = identity(sample)
         seen[key] = sample if train.collate else None
         counts[key] += 1
         if time.monotonic() > deadline:
             break
-    picks = [(identity(sample), sample) for sample in some_samples(held, HELD_SAMPLES)]
+    picks = [(identity(sample), sample) for sample in held.some_samples(HELD_SAMPLES)]
     twins = sum(key in seen and is_same_batch(train, seen[key], held, sample) for key, sample in picks)
     natural_share = sum(count for count in counts.values() if count > 1) / counts.total()
     if twins / len(picks) > 0.05 + 2 * natural_share:
@@ -107,16 +103,16 @@ def is_same_batch(train: Split, trained: Any, held: Split, sample: Any) -> bool:
         return True
     batches = []
     for split, each in ((train, trained), (held, sample)):
-        reseed("leak")
+        reseed(0)
         batches.append(identity(split.batch_of([each])))
     return batches[0] == batches[1]
 
 
 def is_random(split: Split) -> bool:
     readings = []
-    for seed in range(2) if not split.in_memory and not split.is_stream else []:
-        reseed("leak", seed)
-        readings.append(identity(list(some_samples(split, 8))))
+    for seed in range(2) if not split.is_stream else []:
+        reseed(seed)
+        readings.append(identity(list(split.some_samples(8))))
     return len(set(readings)) > 1
 
 

@@ -3,50 +3,52 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
+import time
 from typing import Any
 
 from torch import nn
 
-from checks.launching import Lab
-from checks.traces import identity
-from engine.base.errors import listed
-from engine.base.private import is_saved_buffer
-from engine.base.seeds import reseed
-from engine.batches.loaders import spread_micro_batches
-from engine.model.modes import leaving_no_trace
-from engine.run.run import Run
+from ddp_smoke.launching import Lab
+from ddp_smoke.tensors import identity, leaving_no_trace, reseed
+from ddp_smoke.wrapping import WRAPPED, SlicedTask
 
 GLOBAL_GENERATORS = "Draw from torch's, random's or numpy.random's own functions, which train.py seeds."
 
 
-def first_batch(run: Run) -> Any:
-    return next(iter(spread_micro_batches(run.data.splits["train"], run.config))).batch
+def first_batch(sliced: SlicedTask) -> Any:
+    reseed(0)
+    split = sliced.splits["train"]
+    return split.batch_of(list(split.some_samples(sliced.small.batch_size)))
 
 
 def loose_state(model: nn.Module) -> dict[str, int]:
     """The modules' attributes that no checkpoint holds."""
     standard = vars(nn.Module())
+    saved = model.state_dict().keys()
     state: dict[str, int] = {}
     for prefix, module in model.named_modules():
         values = {name: value for name, value in vars(module).items() if name not in standard}
-        values |= {name: b for name, b in module.named_buffers(recurse=False) if not is_saved_buffer(module, name)}
+        values |= dict(module.named_buffers(recurse=False))
         state |= {f"{prefix}.{name}".lstrip("."): identity(value) for name, value in values.items()}
-    return state
+    return {name: value for name, value in state.items() if name not in saved}
 
 
 def likely_cause(lab: Lab, failure: str) -> str:
-    with lab.opened() as (run, _, _):
-        earlier_batch = identity(first_batch(run))
-    with lab.opened() as (run, model, _):
-        batches = [first_batch(run) for _ in range(2)]
+    again = lab.traced(f"again-{time.monotonic_ns()}", max_steps=1)  # for its data, as a second run loads it
+    with lab.opened() as tracer:
+        model, earlier_batch = tracer.model, identity(first_batch(again))
+        batches = [first_batch(tracer) for _ in range(2)]
         before, outputs = loose_state(model), []
         for _ in range(2):
             with leaving_no_trace(model):
-                reseed("repeat")
-                outputs.append(identity(run.task.step(model, copy.deepcopy(batches[0]))))
+                reseed(0)
+                outputs.append(identity(tracer.call("step", model, copy.deepcopy(tracer.first_batches["train"]))))
                 loose = [name for name, value in loose_state(model).items() if before.get(name) != value]
-    source = lab.real.task.read_text(errors="replace") if lab.real.task else ""
+    has_own_file = lab.real.task is not None  # train.py itself rightly speaks of ranks
+    parts = [tracer.task] if has_own_file else [getattr(tracer.task, name) for name in WRAPPED if tracer.has(name)]
+    source = "".join(map(inspect.getsource, parts))
     rank_word = re.search(r"get_rank|get_world_size|\b(LOCAL_)?RANK\b|WORLD_SIZE", source)
     findings = {
         f"the dataset or collate function draws from a private generator. {GLOBAL_GENERATORS}": (
@@ -59,7 +61,7 @@ def likely_cause(lab: Lab, failure: str) -> str:
         f"step or the model draws from a private generator, or counts its calls in a global. {GLOBAL_GENERATORS}": (
             outputs[0] != outputs[1]
         ),
-        f"state outside the state dict ({listed(loose)}). Use context.step, or make it a buffer.": bool(loose),
+        f"state outside the state dict ({', '.join(loose[:5])}). Use context.step, or make it a buffer.": bool(loose),
         "layers built in the order of a set, which differs between processes. Use sorted().": (
             "disagree on the model" in failure
         ),

@@ -4,51 +4,64 @@ from __future__ import annotations
 
 import copy
 import math
+import random
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from checks.launching import Lab
-from checks.leaks import some_samples
-from checks.private import SteadyDraws
-from checks.traces import sketch
-from checks.verdicts import Failure, NotChecked
-from engine.base.private import BatchNorm
-from engine.base.seeds import next_draws, reseed
-from engine.base.walk import named_leaves
-from engine.batches.splits import Split
-from engine.model.buffers import has_running_statistics
-from engine.model.modes import leaving_no_trace
-from engine.run.run import Run
-from engine.scoring.outputs import JoinedOutputs, checked_outputs, host_copy, loss_figure
+from ddp_smoke import Failure, NotChecked
+from ddp_smoke.launching import Lab
+from ddp_smoke.private import BatchNorm, SteadyDraws
+from ddp_smoke.probes import Tracer
+from ddp_smoke.tensors import (
+    has_running_statistics,
+    joined,
+    leaving_no_trace,
+    named_leaves,
+    reseed,
+    sketch,
+    summed_loss,
+)
 
 ALIKE = 1e-3  # the share by which float32 sums may differ
+
+
+def next_random_numbers() -> tuple[float, Any]:
+    """They show whether anything has used Python's or NumPy's generator."""
+    numpy = sys.modules.get("numpy")
+    return random.random(), numpy and numpy.random.random()
 
 
 class Cutter:
     """Computes some samples of a split in one piece or in several, with BatchNorm and random draws held still."""
 
-    def __init__(self, run: Run, model: nn.Module, split: Split, training: bool) -> None:
-        self.run, self.model, self.split, self.training = run, model, split, training
-        count = min(run.config.batch_size, 8)
-        self.samples = list(islice(some_samples(split, count), count))
+    def __init__(self, tracer: Tracer, split: str) -> None:
+        self.tracer, self.model, self.split, self.training = (
+            tracer,
+            tracer.model,
+            tracer.splits[split],
+            split == "train",
+        )
+        self.samples = list(self.split.some_samples(min(tracer.small.batch_size, 8), tracer.rows[split]))
+        self.known = [*self.samples, *tracer.splits["train"].some_samples(200, tracer.rows["train"])]
+        tracer.context = replace(tracer.context, split=split)
         self.may_mix = False  # something drew a permutation or the like, as mixup does
         self.collate_draws = False
 
     def outputs(self, samples: list[Any], seed: int) -> dict[str, Any]:
-        reseed("halves", seed)
-        untouched = next_draws()[1:]
-        reseed("halves", seed)
+        reseed(seed)
+        untouched = next_random_numbers()
+        reseed(seed)
         with SteadyDraws() as collating:
-            batch = self.split.batch_of(copy.deepcopy(samples))
+            batch = self.split.batch_of(copy.deepcopy(samples), self.known)
         with SteadyDraws() as computing:
-            outputs = checked_outputs(self.run.task.step(self.model, batch))
+            outputs = self.tracer.call("step", self.model, batch)
         self.collate_draws |= bool(collating.seen)
-        self.may_mix |= computing.may_mix or next_draws()[1:] != untouched
+        self.may_mix |= computing.may_mix or next_random_numbers() != untouched
         return outputs
 
     def result(self, pieces: list[list[Any]], seed: int = 0) -> dict[str, Tensor]:
@@ -60,18 +73,17 @@ class Cutter:
             with leaving_no_trace(self.model), ExitStack() as hooks, torch.set_grad_enabled(self.training):
                 self.set_modes(hooks)
                 outputs = self.outputs(piece, seed)
-                kept.append(host_copy(outputs))
-                if "loss" in outputs and not self.run.task.batch_loss:
-                    loss = loss_figure(outputs)
-                    total, count = torch.as_tensor(loss.total), torch.as_tensor(loss.items)
+                kept.append({name: x.detach() if isinstance(x, Tensor) else x for name, x in outputs.items()})
+                if not self.tracer.has("batch_loss") and (loss := summed_loss(outputs)):
+                    total, count = loss[0], torch.tensor(loss[1])
                     found["the summed loss"] = found.get("the summed loss", 0) + total.detach().double()
                     found["the number of items"] = found.get("the number of items", 0) + count.double()
                     if self.training and total.requires_grad:
                         total.backward()
         if gradients := [sketch(p.grad) for p in self.model.parameters() if p.grad is not None and p.grad.any()]:
             found["the gradient"] = torch.cat(gradients)
-        if self.run.task.batch_loss:
-            leaves = named_leaves(dict(JoinedOutputs(kept)), "the output ")
+        if self.tracer.has("batch_loss"):
+            leaves = named_leaves(joined(kept), "the output ")
             found |= {
                 name: leaf.double() for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.shape[0] > len(pieces)
             }
@@ -87,7 +99,7 @@ class Cutter:
 
     def difference(self) -> str:
         """Between the samples in one piece and in two."""
-        middle = len(self.samples) // 2 if self.run.config.drop_last else math.ceil(len(self.samples) / 3)
+        middle = len(self.samples) // 2 if self.tracer.small.drop_last else math.ceil(len(self.samples) / 3)
         whole = self.result([self.samples])
         found = first_gap(whole, self.result([self.samples[:middle], self.samples[middle:]]))
         if found and (self.collate_draws or first_gap(whole, self.result([self.samples], seed=1))):
@@ -108,9 +120,8 @@ def first_gap(whole: dict[str, Tensor], halves: dict[str, Tensor]) -> str:
 
 
 def batch_and_halves(lab: Lab) -> str:
-    with lab.opened() as (run, model, _):
-        splits = run.data.splits
-        training = Cutter(run, model, splits["train"], training=True)
+    with lab.opened() as tracer:
+        splits, training = tracer.splits, Cutter(tracer, "train")
         if len(training.samples) < 2:
             raise NotChecked("a batch has one sample")
         try:
@@ -120,8 +131,7 @@ def batch_and_halves(lab: Lab) -> str:
                 raise
             found = "the draws differ"
         if found and training.may_mix and "val" in splits:
-            run.task.context = replace(run.task.context, split="val")
-            found = Cutter(run, model, splits["val"], training=False).difference()
+            found = Cutter(tracer, "val").difference()
             if not found:
                 lab.notes.add("training mixes samples at random, as mixup does, and only within a micro-batch")
                 return "in evaluation, a batch gives what its halves give"

@@ -5,43 +5,42 @@ from __future__ import annotations
 import ast
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
-import torch
+from ddp_smoke import Failure, NotChecked
+from ddp_smoke.launching import Lab
+from ddp_smoke.probes import GradientProbe, LearningProbe, Tracer
+from ddp_smoke.settings import PROJECT
+from ddp_smoke.traces import Stage
 
-from checks.launching import PROJECT, Lab
-from checks.probes import GradientProbe, LearningProbe, Tracer
-from checks.traces import Stage
-from checks.verdicts import Failure, NotChecked
-from engine.base.errors import listed
+
+def listed(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def unique_names(lab: Lab) -> str:
-    """In one file, a function of the library would silently take the place of the user's own of that name."""
+    """The later of two functions silently replaces the earlier. Only the built-in task's are there to be replaced."""
     statements = ast.parse((PROJECT / "train.py").read_bytes()).body
     names = Counter(node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef))
     names.update(t.id for node in statements for t in getattr(node, "targets", []) if isinstance(t, ast.Name))
-    if twice := [name for name, count in names.items() if count > 1]:
+    if twice := [name for name, count in names.items() if count > 1 + (name in ("load_data", "build_model", "step"))]:
         raise Failure(f"train.py defines {listed(twice)} twice, and the later replaces the earlier. Rename yours.")
     return "train.py defines no name twice"
 
 
 def one_process(lab: Lab) -> str:
-    try:
-        tracer = lab.traced("one")
-    except SystemExit as error:
-        if "from the samples that it sees" not in str(error) or lab.real.micro_batch_size:
-            raise
-        # Real runs do not accumulate, and the model may sum its buffers' updates over the ranks.
-        lab.small = replace(lab.small, micro_batch_size=lab.small.batch_size)
-        tracer = lab.traced("one")
-    lab.one = tracer
+    tracer = lab.traced("one")
+    if tracer.buffers_move and not (lab.real.allow_local or lab.real.deterministic):
+        with suppress(Failure):  # it refuses buffers that learn from the samples
+            tracer = lab.traced("one-rewound", deterministic=True)  # there, all of a step's passes find equal buffers
+    lab.one, lab.small, lab.rows = tracer, tracer.small, tracer.rows
+    tracer.model.zero_grad()
     logged = {what.split()[-1] for _, stage, what in tracer.trace if stage == Stage.SCORE}
     if logged and lab.real.best_by.startswith("val/") and lab.real.best_by not in logged:
         lab.notes.add(f"--best-by {lab.real.best_by} is not among the scores on this slice: {listed(sorted(logged))}")
-    if tracer.whole.batch_loss:
-        return "one process trains, with a batch_loss"
-    return f"one process trains, with a loss per item (shape {list(loss_shape(tracer, lab))})"
+    loss = "a batch_loss" if tracer.has("batch_loss") else f"a loss per item (shape {list(loss_shape(tracer, lab))})"
+    return f"one process trains{' and validates' if logged else ''}, with {loss}"
 
 
 def loss_shape(tracer: Tracer, lab: Lab) -> tuple[int, ...]:
@@ -61,16 +60,14 @@ def loss_shape(tracer: Tracer, lab: Lab) -> tuple[int, ...]:
 
 def lazy_parameters(lab: Lab) -> str:
     tracer = lab.trained()
-    saved = torch.load(lab.folder / "one" / "last.pt", weights_only=True, mmap=True)
-    unreached = saved["unreached"]
+    unreached = lab.checkpoint("one")["unreached"]
     gradients = {
         what.split()[-1] for (_, stage, what), g in tracer.trace.items() if stage == Stage.GRADIENT and g.any()
     }
-    trained = [name.removeprefix("model.") for name, trains in saved["flags"]["trains"].items() if trains]
-    idle = [name for name in trained if name in saved["model"] and name not in gradients]
+    idle = [name for name, weight in tracer.model.named_parameters() if weight.requires_grad and name not in gradients]
     for names, text in ((unreached, "never reached, so frozen"), (idle, "no gradient on this slice")):
         if names:
-            lab.notes.add(f"{text}: {listed(names, most=20)}")
+            lab.notes.add(f"{text}: {listed(names)}")
     return f"{len(tracer.lazy) - len(unreached)} of {len(tracer.lazy)} lazy tensors are materialised"
 
 
@@ -105,7 +102,7 @@ def learning(lab: Lab) -> str:
         return f"through the real loop, the loss on one batch falls from {losses[0]:.3g} to {min(losses):.3g}"
     if probe.has_other_objective and max(losses) > losses[0]:
         raise NotChecked("the loop trains another objective too, against which this loss rises, as in a GAN")
-    if probe.whole.build_scheduler and 0 < probe.largest_rate < lab.small.lr / 100:
+    if probe.has("build_scheduler") and 0 < probe.largest_rate < lab.small.lr / 100:
         raise NotChecked(f"the task's schedule keeps the rate below {probe.largest_rate:.1g} for its first steps")
     cause = (
         "a detached loss, an argmax before it, or a loop that does not step" if probe.largest_rate else "a rate of 0"

@@ -5,7 +5,9 @@ Those of the model and the batch would, and they report the device cpu:0, so tha
 
 from __future__ import annotations
 
+import copy
 import sys
+import sysconfig
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +17,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from checks.launching import Lab
-from checks.verdicts import Failure, NotChecked
-from engine.base.walk import named_leaves, to_device
-from engine.batches.loaders import spread_micro_batches
-from engine.launch.processes import users_frame
-from engine.model.modes import leaving_no_trace, own_tensors
-from engine.scoring.outputs import JoinedOutputs, checked_outputs
+from ddp_smoke import Failure, NotChecked
+from ddp_smoke.launching import Lab
+from ddp_smoke.tensors import joined, leaving_no_trace, named_leaves
 
 PRETEND = torch.device("cpu", 0)
 DEVICE, HOST, UNKNOWN = "device", "host", "unknown"
@@ -107,38 +105,45 @@ class PretendDevice(TorchFunctionMode):
 
     def refuse(self, problem: str) -> None:
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_filename != __file__]
-        frame = users_frame(stack)
+        libraries = ("-packages", sysconfig.get_path("stdlib"), "<")
+        frame = next((each for each in stack if not any(x in each.f_code.co_filename for x in libraries)), stack[0])
         raise OnlyFailsOnDevice(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}: {problem}")
 
 
-def on_an_accelerator(lab: Lab) -> str:
-    with lab.opened() as (run, model, _):
-        for split in (split for split in run.data.splits.values() if split.name != "test"):
-            batch = next(iter(spread_micro_batches(split, run.config))).batch
+def moved_tensors(batch: Any) -> list[Tensor]:
+    """train.py moves what lists, dicts, dataclasses and graphs hold. Another object must have a `to` of its own."""
+    found = tensors_in(batch)
+    for _, item in named_leaves(batch, object_depth=0):
+        if hasattr(item, "to") and not isinstance(item, Tensor):
             try:
-                moved = dict(named_leaves(to_device(batch, torch.device("meta"))))
+                moved = dict(named_leaves(copy.deepcopy(item).to(torch.device("meta"))))
             except Exception as error:
                 raise NotChecked(
                     f"the batch cannot be moved to torch's meta device, to see what moves: {error}"
                 ) from None
-            pretend = PretendDevice()
-            for name, leaf in named_leaves(batch):
-                if isinstance(leaf, Tensor) and getattr(moved.get(name), "is_meta", False):
-                    pretend.put(leaf, DEVICE)
-            for tensor in (tensor for module in model.modules() for tensor in own_tensors(module)):
+            found += [leaf for name, leaf in named_leaves(item) if getattr(moved.get(name), "is_meta", False)]
+    return found
+
+
+def on_an_accelerator(lab: Lab) -> str:
+    with lab.opened() as tracer:
+        model = tracer.model
+        for split in sorted(tracer.first_batches.keys() - {"test"}):
+            batch, pretend = copy.deepcopy(tracer.first_batches[split]), PretendDevice()
+            for tensor in [*moved_tensors(batch), *model.parameters(), *model.buffers()]:
                 pretend.put(tensor, DEVICE)
-            run.task.context = replace(run.task.context, split=split.name)
+            tracer.context = replace(tracer.context, split=split)
             try:
-                with leaving_no_trace(model), torch.set_grad_enabled(split.name == "train"):
-                    if split.name != "train":
+                with leaving_no_trace(model), torch.set_grad_enabled(split == "train"):
+                    if split != "train":
                         model.eval()
                     with pretend:
-                        outputs = checked_outputs(run.task.step(model, batch))
-                        if run.task.batch_loss:
-                            joined = JoinedOutputs([outputs])
-                            for tensor in tensors_in(dict(joined)):
+                        outputs = tracer.call("step", model, batch)
+                        if tracer.has("batch_loss"):
+                            whole = joined([outputs])
+                            for tensor in tensors_in(whole):
                                 pretend.put(tensor, DEVICE)
-                            run.task.batch_loss(joined)
+                            tracer.call("batch_loss", whole)
             except OnlyFailsOnDevice as problem:
                 raise Failure(f"this would fail on a GPU, at {problem}") from None
     return "on a pretend accelerator, step mixes in no tensor of the CPU"

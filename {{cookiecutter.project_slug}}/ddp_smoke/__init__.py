@@ -1,4 +1,7 @@
-"""How a check ends, other than with the line that says what held."""
+"""The checks of smoke.py. They run the real train.py on a wrapped task, and patch nothing.
+
+A check returns the line that says what held, or raises one of these.
+"""
 
 
 class Failure(Exception):

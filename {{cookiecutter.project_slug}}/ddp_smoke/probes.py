@@ -5,31 +5,42 @@ from __future__ import annotations
 import copy
 import os
 import signal
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from checks.traces import Stage, Trace, identity, sketch
-from checks.wrapping import SlicedTask
-from engine.base.private import BatchNorm
-from engine.base.seeds import reseed
-from engine.model.buffers import Buffers, has_running_statistics
-from engine.model.lazy import lazy_names
-from engine.model.optimizers import parameters_of
-from engine.model.sync_batchnorm import SharedBatchNorm
-from engine.scoring.outputs import JoinedOutputs, checked_batch_loss, checked_outputs, loss_figure
-from engine.settings.task import Context
-from engine.settings.values import Settings
+from ddp_smoke.settings import Settings
+from ddp_smoke.tensors import has_running_statistics, identity, joined, reseed, sketch, summed_loss
+from ddp_smoke.traces import Stage, Trace
+from ddp_smoke.wrapping import Context, SlicedTask
 
 AMPLIFIED = 2.0**20  # times the loss, so that noise or a penalty that the loop adds to its gradient vanishes beside it
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def loss_term(result: Any) -> Tensor:
+    """Of what batch_loss returns."""
+    return result["loss"] if isinstance(result, Mapping) else result
+
+
+class SettingsProbe(SlicedTask):
+    """Ends the run as soon as its settings are accepted."""
+
+    def load_data(self, options: Any) -> Any:
+        raise SystemExit(0)
 
 
 class Probe(SlicedTask):
     def __init__(self, real: Settings, small: Settings) -> None:
         super().__init__(real, small)
-        self.now: Context | None = None  # of the step under way
+        self.now: Context = None  # of the step under way
         self.names: dict[Tensor, str] = {}
 
     def before_step(self, model: nn.Module, context: Context) -> None:
@@ -37,7 +48,7 @@ class Probe(SlicedTask):
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         super().before_step(model, context)
 
-    def trains(self, context: Context | None) -> bool:
+    def trains(self, context: Context) -> bool:
         """Whether this call of step counts in training, and is not the warm-up, evaluation or a repeat."""
         return bool(self.now and context and context.split == "train" and not context.is_repeat)
 
@@ -55,10 +66,12 @@ class Tracer(Probe):
         self.lazy: list[str] = []
         self.has_statistics = self.has_shared_norms = self.buffers_move = False
         self.buffers = 0
+        self.first_batches: dict[str, Any] = {}  # by split
 
     def build_model(self, options: Any, spec: Any) -> Any:
-        model = self.whole.build_model(options, spec)
-        self.lazy = lazy_names(model) if isinstance(model, nn.Module) else []
+        model = self.model = self.task.build_model(options, spec)
+        tensors = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, nn.Module) else []
+        self.lazy = [name for name, tensor in tensors if is_lazy(tensor)]
         return model
 
     def note(self, step: int, stage: Stage, what: str, value: Any) -> None:
@@ -67,25 +80,31 @@ class Tracer(Probe):
     def before_step(self, model: nn.Module, context: Context) -> None:
         for name, parameter in model.named_parameters():
             self.note(context.step + 1, Stage.WEIGHTS, f"the weights of {name}", parameter)
-        buffers = identity(Buffers(model, statistics=False, small=True).current())
+        saved = model.state_dict().keys()
+        named = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        owners = dict(model.named_modules())
+        buffers = identity({n: b for n, b in named.items() if not has_running_statistics(owners[n.rpartition(".")[0]])})
         self.buffers_move |= self.now is not None and buffers != self.buffers
         norms = [module for module in model.modules() if has_running_statistics(module) and module.training]
-        self.has_statistics |= any(isinstance(norm, BatchNorm) or norm.track_running_stats for norm in norms)
-        self.has_shared_norms |= any(isinstance(norm, SharedBatchNorm) for norm in norms)
+        self.has_statistics |= any("BatchNorm" in type(norm).__name__ or norm.track_running_stats for norm in norms)
+        self.has_shared_norms |= any(self.real.sync_batchnorm or "Sync" in type(norm).__name__ for norm in norms)
+        self.has_shared_norms |= any("Shared" in type(norm).__name__ for norm in norms)
         self.buffers = buffers
         if self.stops and context.step + 1 == max(1, context.total_steps * 3 // 4) and os.environ.get("RANK") == "1":
             signal.raise_signal(signal.SIGTERM)
         super().before_step(model, context)
 
-    def step(self, model: nn.Module, batch: Any, context: Context | None = None) -> Any:
+    def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
+        if self.now and context and context.split not in self.first_batches:
+            self.first_batches[context.split] = copy.deepcopy(batch)
         if not context or not self.trains(context):
             return super().step(model, batch, context)
         step, micro = context.step + 1, f"micro-batch {context.micro_batch}"
         self.note(step, Stage.SAMPLES, f"the samples of {micro}", (context.epoch, list(context.samples)))
         self.note(step, Stage.BATCH, f"the content of {micro}", identity(batch))
-        outputs = checked_outputs(super().step(model, batch, context))
-        if not self.whole.batch_loss:
-            self.note(step, Stage.LOSS, f"{micro}'s loss", loss_figure(outputs).total)
+        outputs = super().step(model, batch, context)
+        if not self.has("batch_loss") and (loss := summed_loss(outputs)):
+            self.note(step, Stage.LOSS, f"{micro}'s loss", loss[0])
             self.inspect_loss(outputs, len(context.samples))
         return outputs
 
@@ -115,31 +134,28 @@ class GradientProbe(Probe):
         self.outputs, self.expected, self.items = {}, {}, 0.0
         super().before_step(model, context)
 
-    def step(self, model: nn.Module, batch: Any, context: Context | None = None) -> Any:
-        outputs = checked_outputs(super().step(model, batch, context))
+    def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
+        outputs = super().step(model, batch, context)
         if not context or not self.trains(context):
             return outputs
-        if self.whole.batch_loss:
+        if self.has("batch_loss"):
             self.outputs[context.micro_batch] = outputs
             return outputs
         if context.micro_batch in self.outputs:  # the loop goes over the batch again, as SAM does
             self.outputs, self.expected, self.items = {}, {}, 0.0
         self.outputs[context.micro_batch] = {}
-        loss = outputs["loss"] * AMPLIFIED
-        weight = outputs["weight"].sum() if "weight" in outputs else loss.numel()
-        items = float(outputs["count"] if loss.dim() == 0 else weight)
-        if items:
-            self.items += items
-            self.add_gradient(loss * items if loss.dim() == 0 else loss.sum())
-        return outputs | {"loss": loss}
+        if (loss := summed_loss(outputs)) and loss[1]:
+            self.items += loss[1]
+            self.add_gradient(loss[0] * AMPLIFIED)
+        return {**outputs, "loss": outputs["loss"] * AMPLIFIED}
 
-    def batch_loss(self, outputs: Any, context: Context | None = None) -> Any:
+    def batch_loss(self, outputs: Any, context: Context = None) -> Any:
         if self.trains(context):
-            own = JoinedOutputs([self.outputs[number] for number in sorted(self.outputs)])
+            own = joined([self.outputs[number] for number in sorted(self.outputs)])
             self.outputs, self.expected, self.items = {}, {}, 1.0
             with torch.random.fork_rng():
-                self.add_gradient(checked_batch_loss(super().batch_loss(own, context))["loss"] * AMPLIFIED)
-        return checked_batch_loss(super().batch_loss(outputs, context))["loss"] * AMPLIFIED
+                self.add_gradient(loss_term(super().batch_loss(own, context)) * AMPLIFIED)
+        return loss_term(super().batch_loss(outputs, context)) * AMPLIFIED
 
     def add_gradient(self, loss: Tensor) -> None:
         trained = [parameter for parameter in self.names if parameter.requires_grad]
@@ -164,32 +180,31 @@ class LearningProbe(Probe):
     def __init__(self, real: Settings, small: Settings) -> None:
         super().__init__(real, small)
         self.repeats_one_batch = True
-        self.counts["train"] = small.max_steps * small.batch_size
+        self.counts["train"] = (small.max_steps or 1) * small.batch_size
         self.batches: dict[int, Any] = {}
         self.losses: dict[int, dict[int, tuple[float, float]]] = {}  # step -> micro-batch -> total and count
         self.largest_rate = 0.0
         self.has_other_objective = False  # an optimizer stepped on something other than the task's loss
 
-    def tell(self, context: Context | None) -> None:
+    def tell(self, context: Context) -> None:
         """An annealed term stays at its last weight."""
         super().tell(context and replace(context, step=context.total_steps - 1))
 
-    def step(self, model: nn.Module, batch: Any, context: Context | None = None) -> Any:
+    def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
         if not context or not self.trains(context):
             return super().step(model, batch, context)
-        reseed("one batch", context.micro_batch)
+        reseed(context.micro_batch)
         batch = self.batches.setdefault(context.micro_batch, batch)
-        outputs = checked_outputs(super().step(model, copy.deepcopy(batch), context))
-        if not self.whole.batch_loss:
-            _, total, count = loss_figure(outputs)
-            self.record(context, context.micro_batch, torch.as_tensor(total).item(), float(count))
+        outputs = super().step(model, copy.deepcopy(batch), context)
+        if not self.has("batch_loss") and (loss := summed_loss(outputs)):
+            self.record(context, context.micro_batch, loss[0].item(), loss[1])
         return outputs
 
-    def batch_loss(self, outputs: Any, context: Context | None = None) -> Any:
-        reseed("one batch")
-        terms = checked_batch_loss(super().batch_loss(outputs, context))
+    def batch_loss(self, outputs: Any, context: Context = None) -> Any:
+        reseed(0)
+        terms = super().batch_loss(outputs, context)
         if context and self.trains(context):
-            self.record(context, 0, terms["loss"].item(), 1)
+            self.record(context, 0, loss_term(terms).item(), 1)
         return terms
 
     def record(self, context: Context, number: int, total: float, count: float) -> None:

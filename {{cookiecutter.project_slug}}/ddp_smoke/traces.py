@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.batches.fingerprints import digest_leaves
-
 TOLERANCE = 1e-5
 Trace = dict[tuple[int, int, str], Any]  # (step, stage, what) -> value, so that sorting puts causes before effects
 
@@ -21,18 +19,6 @@ class Stage(IntEnum):
     LOSS = 3
     GRADIENT = 4
     SCORE = 5
-
-
-def identity(value: Any) -> int:
-    """Equal for samples or batches whose tensors, arrays, numbers and text are."""
-    return hash(tuple(digest_leaves(value).values()))
-
-
-def sketch(tensor: Tensor) -> Tensor:
-    """Up to 2,000 of a tensor's values, and its mean."""
-    flat = tensor.detach().to_dense().flatten()
-    flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    return torch.cat([flat[:: 1 + len(flat) // 2000].double(), flat.sum().double()[None] / max(1, len(flat))])
 
 
 def first_difference(one: Trace, other: Trace, stages: list[Stage], since: int = 0) -> str:
