@@ -27,7 +27,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -51,60 +50,48 @@ from torch.utils import data as torch_data
 from tqdm import tqdm
 
 HAS_EXTRAS = importlib.util.find_spec("ddp_extras") is not None and torch.__version__ >= "2.6.0.dev0"
+RareSettings: Any = object
 if HAS_EXTRAS:  # rare settings, more checks, clearer errors and older checkpoints
-    from ddp_extras import adapting, advice, changes, exact_sums, history, lifeline, task_checks
-
+    from ddp_extras import RareSettings, adapting, advice, changes, history, lifeline, task_checks
+COPY_EXTRAS = "copy ddp_extras/ beside train.py. It needs torch 2.6 or newer."
 Row = dict[str, Any]
 
 # ---- The task. Overwrite it here, or write task.py beside this file, or pass --task FILE.
 
+if not {"load_data", "build_model", "step"} & globals().keys():  # yours are used, wherever you paste or import them
 
-def unless_defined(demo: Any) -> Any:
-    return globals().get(demo.__name__, demo)  # a function that you paste or import above the demo's is used instead
+    def load_data(options: Any) -> dict[str, Any]:
+        points = torch.randn(2000, 2)
+        quadrants = 2 * (points[:, 0] > 0) + (points[:, 1] > 0)
+        rows = {"train": slice(1600), "val": slice(1600, 1800), "test": slice(1800, None)}
+        return {split: torch_data.TensorDataset(points[part], quadrants[part]) for split, part in rows.items()}
 
+    def build_model(options: Any, spec: Any) -> nn.Module:
+        return nn.Sequential(nn.LazyLinear(64), nn.ReLU(), nn.LazyLinear(4))
 
-@unless_defined
-def load_data(options: Any) -> dict[str, Any]:
-    points = torch.randn(2000, 2)
-    quadrants = 2 * (points[:, 0] > 0) + (points[:, 1] > 0)
-    rows = {"train": slice(1600), "val": slice(1600, 1800), "test": slice(1800, None)}
-    return {split: torch_data.TensorDataset(points[part], quadrants[part]) for split, part in rows.items()}
-
-
-@unless_defined
-def build_model(options: Any, spec: Any) -> nn.Module:
-    return nn.Sequential(nn.LazyLinear(64), nn.ReLU(), nn.LazyLinear(4))
-
-
-@unless_defined
-def step(model: nn.Module, batch: Any) -> dict[str, Tensor]:
-    logits = model(batch[0])
-    losses = nn.functional.cross_entropy(logits, batch[1], reduction="none")  # one for each item, not their mean
-    return {"loss": losses, "accuracy": logits.argmax(1) == batch[1]}
+    def step(model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        logits = model(batch[0])
+        losses = nn.functional.cross_entropy(logits, batch[1], reduction="none")  # one for each item, not their mean
+        return {"loss": losses, "accuracy": logits.argmax(1) == batch[1]}
 
 
 # ---- The settings. Each field is a flag and a key of config.yaml, and its comment is its help.
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(RareSettings):
     # Files
     task: Path | None = None  # the task file (task.py beside train.py)
     config: Path | None = None  # the settings file (config.yaml beside train.py)
     out_dir: Path | None = None  # the run's folder; a checkpoint in it is resumed (new, in runs/)
-    init_from: Path | None = None  # a checkpoint or state dict whose weights start a new run
-    init_partial: bool = False  # skip and list the tensors of --init-from that do not fit
-    accept_changes: bool = False  # resume although settings or data have changed, and record that
     # Length and batches
     epochs: int | None = None  # passes over the training data (10, or as many as --max-steps needs)
     max_steps: int | None = None  # end after this many steps, if that comes first
     max_hours: float | None = None  # save and stop after this long, to be resumed
     batch_size: int = 64  # samples per optimizer step, over all ranks
     micro_batch_size: int | None = None  # samples per forward pass (the batch size / ranks)
-    micro_batch_budget: float | None = None  # largest size of a forward pass: padded tokens, or nodes and edges
     shuffle: bool = True  # a new order each epoch
     drop_last: bool = False  # leave out each epoch's last, short batch
-    skip_bad_steps: int = 0  # how many steps to skip whose samples are unreadable or not finite
     # Optimizer and schedule
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"  # unless the task builds its own
     lr: float = 1e-3  # peak learning rate
@@ -112,12 +99,9 @@ class Config:
     weight_decay: float = 0.0  # as the optimizer applies it
     weight_decay_on: Literal["all", "matrices"] = "all"  # matrices leaves out norms and biases
     clip_norm: float | None = None  # largest norm of the whole gradient
-    ema_decay: float | None = None  # validate and predict with a moving average of the weights
     schedule: Literal["cosine", "linear", "wsd", "constant", "step", "plateau"] = "cosine"  # after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises to --lr
     min_lr: float = 0.0  # the lowest learning rate of the schedule
-    decay_every: int = 10  # step: epochs between drops; plateau: validations without improvement before a drop
-    decay_factor: float = 0.1  # what each drop multiplies the learning rate by
     # Validation and checkpoints
     validate_every: int = 1  # epochs between validations
     validate_every_steps: int | None = None  # steps between validations, in place of epochs
@@ -127,27 +111,18 @@ class Config:
     log_every: int | None = None  # steps between rows of the log, besides each epoch's
     checkpoint_every: int | None = None  # steps between checkpoints, besides each epoch's
     checkpoint_seconds: float = 600.0  # the longest time between checkpoints
-    keep: int = 0  # how many of the newest checkpoints to keep as step-N.pt
-    save_trained_only: bool = False  # leave frozen weights that build_model gives out of checkpoints
     # Arithmetic and hardware
     seed: int = 0  # of all random numbers
     deterministic: bool = False  # the same bits on any number of processes, at some cost in speed
-    allow_local: bool = False  # accept a loss or buffers that depend on how the batch is split
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the forward pass
-    tf32: bool | None = None  # TF32 on NVIDIA GPUs (torch's choice: in convolutions only)
-    sync_batchnorm: bool = False  # BatchNorm over all ranks
     compile: bool = False  # torch.compile the training step
     device: str = "auto"  # auto, or a device type such as cpu or cuda
     workers: int = 0  # loader processes per rank
-    pack_gb: float = 2.0  # largest split of in-memory graphs to copy for fast batching
     timeout: float = 300.0  # seconds that a step may take before the run gives up
 
 
 MAY_CHANGE_ON_RESUME = """init_partial accept_changes epochs max_steps max_hours micro_batch_size micro_batch_budget
     skip_bad_steps log_every checkpoint_every checkpoint_seconds keep save_trained_only allow_local compile""".split()
-NEED_EXTRAS = """init_from accept_changes micro_batch_budget skip_bad_steps ema_decay keep save_trained_only
-    deterministic allow_local tf32 sync_batchnorm""".split()
-COPY_EXTRAS = "copy ddp_extras/ beside train.py. It needs torch 2.6 or newer."
 OF_THE_MACHINE = ("device", "workers", "pack_gb", "timeout")  # these may differ between ranks too
 
 # ---- The loop. It runs on every rank.
@@ -162,7 +137,9 @@ def main(argv: Sequence[str] | None = None) -> Row:
 
 
 def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
-    folder = RunFolder(config.out_dir or Path(on_rank_zero(name_folder, config, options)).absolute())
+    new = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    new = on_rank_zero(history.keep_over_restarts, new, config, options) if HAS_EXTRAS else broadcast(new)
+    folder = RunFolder(config.out_dir or Path(new).absolute())
     saved = on_rank_zero(folder.open)  # the checkpoint to resume; empty in a new run
     data = load_on_every_rank(task.prepare_data, task.load_data, options, config.seed)
     spec = task.describe(data) if task.describe else {}
@@ -212,9 +189,7 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
 
     def score(split: str) -> Row:
         here = replace(context, split=split, step=progress.step, epoch=progress.latest_epoch(), model=scored)
-        if split not in splits:
-            return {}
-        return evaluate(task, objective, splits[split].evaluation_loader(config, bool(task.batch_loss)), here)
+        return evaluate(task, objective, splits[split], config, here) if split in splits else {}
 
     job.seconds_left, context = job.timeout, replace(context, step=-1)
     run.validate_and_save(score)  # a resumed run may have stopped just before its validation
@@ -252,14 +227,16 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
 
 def wrap(objective: Objective, deterministic: bool) -> Any:
     objective.trained[:] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    share_buffers(objective.model)  # once: DDP would send them before every step, constant or not
     if deterministic:  # DDP adds gradients in float32, in an order that depends on the number of ranks
-        return exact_sums.ExactSums(objective)
+        from ddp_extras.exact_sums import ExactSums
+
+        return ExactSums(objective)
     if job.size == 1:
         return objective
-    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # older torch lacks its replacement
     # A rare branch or relation is unused on some ranks. Without the search, the others would wait for its gradient.
-    return DDP(objective, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False)
+    ddp = DDP(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # they were sent just now. To send them in every step would hide that they drift.
+    return ddp
 
 
 def compute_gradients(ddp: Any, micro_batches: list[MicroBatch], context: Context, scaler: Any, run: Run) -> Any:
@@ -291,7 +268,6 @@ def compute_gradients(ddp: Any, micro_batches: list[MicroBatch], context: Contex
 
 
 def build_optimizers(task: Any, model: nn.Module, settings: Any) -> tuple[list[Any], list[Any]]:
-    """Also return their schedulers."""
     parameters = list(model.parameters())  # frozen ones too, since they may be unfrozen later
     groups: list[Row] = [{"params": parameters}]
     if settings.weight_decay_on == "matrices":
@@ -419,13 +395,14 @@ def sums_of(outputs: Row, samples: int) -> Sums:
 
 
 @torch.no_grad()
-def evaluate(task: Any, objective: Objective, loader: Any, context: Context) -> Row:
+def evaluate(task: Any, objective: Objective, split: Split, config: Config, context: Context) -> Row:
     """Score each sample once, without DDP. Every rank must call this."""
-    share_buffers(context.model, STATISTICS)  # they differ between ranks, and rank 0's are the ones saved
+    for statistic in (buffer for name, buffer in context.model.named_buffers() if name.endswith(STATISTICS)):
+        dist.broadcast(statistic, 0)  # they differ between ranks, and rank 0's are the ones saved
     modes = {module: module.training for module in context.model.modules()}
     context.model.eval()
     sums, kept = Sums(), []
-    for (micro,) in loader:
+    for (micro,) in split.evaluation_loader(config, in_batches=bool(task.batch_loss)):
         outputs = objective.outputs(micro, context)
         sums.add({} if micro.is_repeat else sums_of(outputs, micro.size))
         if (task.metrics or task.batch_loss) and not micro.is_repeat:
@@ -471,12 +448,10 @@ def copy_to(device: torch.device, value: Any) -> Any:
     return SimpleNamespace(**move(vars(value))) if isinstance(value, SimpleNamespace) else value
 
 
-# ---- Data: from the task's splits to each rank's micro-batches
+# ---- Data: from the task's splits to each rank's micro-batches, and the warm-up of lazy layers on them
 
 
 class MicroBatch(NamedTuple):
-    """What one forward pass gets."""
-
     step: int
     number: int  # within the batch
     samples: Sequence[int]
@@ -577,7 +552,6 @@ def load_on_every_rank(prepare: Any, load: Any, options: Any, seed: int) -> Row:
 
 
 def open_splits(task: Any, data: Row, options: Any, config: Config, stored: Row) -> tuple[dict[str, Split], Row]:
-    """Also return what a checkpoint must remember of how they are batched."""
     splits = {}
     for name in sorted(data, key=lambda name: name != "train"):
         dataset, collate = data[name], task.build_collate(options, data, name) if task.build_collate else None
@@ -599,7 +573,6 @@ def open_splits(task: Any, data: Row, options: Any, config: Config, stored: Row)
 
 
 def choose_lengths(config: Config, train: Split, saved: Row) -> tuple[Config, Row]:
-    """Return the settings with the micro-batch size chosen, and the steps of an epoch and of the run."""
     is_fixed = config.deterministic or train.has_lanes  # then it must not follow the number of ranks
     size = max(3, math.ceil(config.batch_size / 8)) if is_fixed else math.ceil(config.batch_size / job.size)
     if saved:
@@ -635,9 +608,7 @@ class GraphCollate:
         for stores in zip(*(graph.stores for graph in padded), strict=True):
             for name in set().union(*stores) - set.intersection(*map(set, stores)):
                 if any(self.has_content(store.pop(name, [])) for store in stores):
-                    raise ValueError(
-                        f"Only some graphs have '{name}' for {stores[0]._key}. Give it to all, or to none."
-                    )
+                    raise ValueError(f"Only some graphs have '{name}' for {stores[0]._key}. Give it to all, or none.")
         return Batch.from_data_list(padded, **pyg_options)
 
     def pad(self, graph: Any) -> Any:
@@ -670,9 +641,6 @@ class GraphCollate:
         if shape and joined_dim is not None:
             shape[joined_dim] = 0
         return torch.zeros(shape, dtype=value.dtype)
-
-
-# ---- Lazy layers, and the model's modes
 
 
 @torch.no_grad()
@@ -809,14 +777,6 @@ def check_replicas(model: nn.Module, finite_names: list[str]) -> None:
         )
 
 
-def share_buffers(model: nn.Module, endings: tuple[str, ...] = ("",)) -> None:
-    """Give every rank rank 0's. Those that no checkpoint holds are each rank's own caches."""
-    saved = model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved and name.endswith(endings)}
-    for name, value in broadcast(buffers, source=0).items():
-        buffers[name].data = value.to(buffers[name].device)
-
-
 # ---- The run: its progress, log and checkpoints
 
 FORMAT = 3  # of checkpoints
@@ -916,7 +876,7 @@ class Run:
         elif step.bit_count() == 1:  # in steps 2, 4, 8 and so on
             check_replicas(self.model, self.finite_names)
         if self.must_stop:
-            raise Stopped(f"Stopped and saved at step {step}. To resume, repeat with --out-dir {self.folder.path}")
+            raise InterruptedError(f"Stopped and saved at step {step}. To resume, add --out-dir {self.folder.path}")
         if validates and self.is_best(self.log(score("val"))):
             self.save("best.pt")
         if validates and is_regular and self.is_over():  # an irregular validation leaves no trace in an extended run
@@ -951,7 +911,6 @@ class Run:
         return progress.validations_since_best == 0
 
     def finish(self, score: Callable[[str], Row]) -> Row:
-        """Test the best weights, and return their row."""
         best = on_rank_zero(self.folder.read, "best.pt")
         self.parts["model"].load_state_dict(best["model"])
         row, scores = best["progress"]["rows"][-1], score("test")
@@ -962,11 +921,6 @@ class Run:
         return row | scores | {"out_dir": self.folder.path}
 
 
-def name_folder(config: Config, options: Any) -> str:
-    name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    return history.keep_over_restarts(name, config, options) if HAS_EXTRAS else name
-
-
 @dataclass
 class RunFolder:
     """Only rank 0 calls these methods, so the other nodes need not see the folder."""
@@ -974,7 +928,6 @@ class RunFolder:
     path: Path
 
     def open(self) -> Row:
-        """Take the folder, and return the checkpoint to resume, if there is one."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:  # the system releases the lock, however the job ends
             fcntl.lockf(job.cleanup.enter_context((self.path / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -1022,10 +975,6 @@ class UserError(Exception):
     """Its message says what to do, so it is shown without a traceback."""
 
 
-class Stopped(Exception):
-    """All ranks agreed to stop early, and the run is saved."""
-
-
 @contextmanager
 def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.device]:
     """Join the other ranks, and yield this rank's device. One process gets a group too, so collectives always work."""
@@ -1048,7 +997,7 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
                 job.cleanup.callback(action)  # done last to first
             yield job.device
         except (Exception, SystemExit) as error:
-            if job.size > 1 and not isinstance(error, Stopped) and getattr(error, "code", 1):
+            if job.size > 1 and not isinstance(error, InterruptedError) and getattr(error, "code", 1):
                 fail(explain(error))  # the others may be in a collective, so there is no orderly way out
             raise
 
@@ -1143,8 +1092,6 @@ def watch_deadline(main_thread: int, closed: threading.Event) -> None:
 
 
 def fail(message: str) -> NoReturn:
-    """End this rank at once, from any thread."""
-    threading.Timer(10, os._exit, [1]).start()  # even if printing blocks
     if job.lifeline:
         job.lifeline.tell_all_ranks(message)
     print(f"error on rank {job.rank}: {message}", file=sys.stderr, flush=True)
@@ -1216,15 +1163,13 @@ def seed_everything(*key: object) -> None:
 
 TASK_FUNCTIONS = """load_data build_model step describe metrics batch_loss before_step prepare_data build_collate
     sample_weights sample_sizes build_optimizer build_scheduler load_inputs predict""".split()
-HELP_GROUPS = {"task": "files", "epochs": "length and batches", "optimizer": "optimizer and schedule"}
-HELP_GROUPS |= {"validate_every": "validation and checkpoints", "seed": "arithmetic and hardware"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, Config, Any]:
     """The defaults, then config.yaml or a checkpoint's `stored` settings, then the flags."""
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    parser = ArgumentParser(usage="%(prog)s [settings]", add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
     add_flags(parser, Config)
     flags = vars(parser.parse_known_args(argv)[0])  # for now, only to find these two files:
     texts = {path.stem: path for path in map(Path(__file__).with_name, ("task.py", "config.yaml")) if path.exists()}
@@ -1235,14 +1180,13 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
     task = load_task(convert("task", (texts | flags).get("task"), Path | None))
     add_flags(parser, task.Options)
     parser.add_argument("-h", "--help", action="help")
+    parser.usage = "%(prog)s [settings]" if HAS_EXTRAS else f"%(prog)s [settings]. For rare ones, {COPY_EXTRAS}"
     texts |= vars(parser.parse_args(argv))
     config, options = fill(Config, texts), fill(task.Options, texts)
     if texts and not stored:
-        raise UserError(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
+        parser.error(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
     if HAS_EXTRAS:
         task_checks.check_task(task, config, options)
-    elif names := [name for name in NEED_EXTRAS if getattr(config, name) is not getattr(Config, name)]:
-        raise UserError(f"For --{names[0].replace('_', '-')}, {COPY_EXTRAS}")
     mode = config.best_mode or {"loss": "min", "accuracy": "max"}.get(re.split("[/_]", config.best_by)[-1])
     if not mode:
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
@@ -1255,12 +1199,12 @@ def fill(settings: type, texts: Row) -> Any:
 
 
 def add_flags(parser: ArgumentParser, settings: type) -> None:
-    comments: dict[str, str] = {}
+    source, group = "", parser.add_argument_group("The task's options")
     with suppress(OSError, TypeError):  # the class may have no source file
-        comments = dict(re.findall(r"^ +(\w+): .*  # (.*)", inspect.getsource(settings), re.MULTILINE))
-    group = parser.add_argument_group("the task's options")
+        source = "".join(map(inspect.getsource, settings.__mro__[:-1]))
     for name, kind in get_type_hints(settings).items():
-        group = parser.add_argument_group(HELP_GROUPS[name]) if name in HELP_GROUPS else group
+        found = re.search(rf"^(?:    # (.*)\n)?    {name}: .*  # (.*)", source, re.MULTILINE) or ["", "", ""]
+        group = parser.add_argument_group(found[1]) if found[1] else group  # a comment line is a heading
         flag, kinds = name.replace("_", "-"), (kind, *get_args(kind))
         how: Row = {"choices": list(map(str, kinds[1:]))} if get_origin(kind) is Literal else {}
         if any((get_origin(each) or each) in (list, tuple) for each in kinds):
@@ -1268,13 +1212,12 @@ def add_flags(parser: ArgumentParser, settings: type) -> None:
         if bool in kinds:
             how = {"nargs": "?", "const": True}
             group.add_argument(f"--no-{flag}", dest=name, action="store_false")
-        group.add_argument(f"--{flag}", help=comments.get(name, "").replace("%", "%%"), **how)
+        group.add_argument(f"--{flag}", help=found[2].replace("%", "%%"), **how)
 
 
 def convert(name: str, text: Any, kind: Any) -> Any:
-    """From the text of a flag or of config.yaml to the type of its field."""
     inner = [each for each in get_args(kind) if each not in (type(None), ...)]
-    if type(None) in get_args(kind):
+    if type(None) in get_args(kind) or text is None:
         return None if str(text).lower() in ("", "~", "null", "none") else convert(name, text, inner[0])
     if get_origin(kind) in (list, tuple):
         items = text if isinstance(text, list) else [text]
@@ -1304,7 +1247,7 @@ def load_task(path: Path | None) -> SimpleNamespace:
 if __name__ == "__main__":
     try:
         main()
-    except Stopped as stop:
+    except InterruptedError as stop:
         say(str(stop))
         sys.exit(75)  # "try again", for a scheduler
     except Exception as error:
