@@ -12,10 +12,10 @@ from processes import EXAMPLES, assert_same_run, checkpoint, log_rows
 from torch_geometric.data import HeteroData
 from torch_geometric.io import read_tu_data
 
-from graph_data import program_graphs, read_graphs
-from neighbours import NeighbourSampler
-from node_data import citation_graph
-from tu_folders import WALKS
+from example.graph_data import program_graphs, read_graphs
+from example.neighbours import NeighbourSampler
+from example.node_data import citation_graph
+from example.tu_folders import WALKS
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The generator: every combination of answers gives a project that passes its own checks."""
 
-import runpy
+import json
 import shutil
 import sys
 
@@ -8,11 +8,12 @@ import pytest
 from conftest import generate
 from cookiecutter.exceptions import CookiecutterException
 from cookiecutter.main import cookiecutter
-from processes import ROOT, TASKS, TORCHRUN, checkpoint, command
+from processes import ROOT, TASKS, TORCHRUN, Job, checkpoint, command
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 PYTHON = f"PYTHON={sys.executable}"
-HOOK = runpy.run_path(str(ROOT / "hooks" / "post_gen_project.py"))
+RELEASES = ("e2cff4b", "8a24d1c")  # commits that had a `layout` answer
+TO_RUN_OR_EDIT = {"task.py", "train.py", "predict.py", "compare.py", "doctor.py", "smoke.py"}
 
 
 def commit(folder):
@@ -42,33 +43,26 @@ def mypy_cache(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "task, layout, source",
-    [
-        ("hetero_graph", "single_file", "git"),
-        ("hetero_graph", "package", "zip"),
-        ("hetero_node", "single_file", "zip"),
-        ("hetero_node", "package", "git"),
-        ("tensor", "single_file", "git"),
-        ("tensor", "package", "zip"),
-    ],
+    "task, source", [("hetero_graph", "git"), ("hetero_node", "zip"), ("tensor", "git"), ("blank", "zip")]
 )
-def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_cache, tmp_path, task, layout, source):
+def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_cache, tmp_path, task, source):
     command(*GIT, "archive", "--prefix=template/", "-o", tmp_path / "template.zip", "HEAD", cwd=repository)
     address = f"git+file://{repository}" if source == "git" else tmp_path / "template.zip"
-    project = generate(tmp_path / "out", address, task=task, layout=layout)
+    project = generate(tmp_path / "out", address, task=task)
     before, scratch = contents(project), tmp_path / "scratch"
-    assert before == contents(generate(tmp_path / "again", task=task, layout=layout))
-    assert ("engine/launch/world.py" in before) == (layout == "package") and not (project / "tasks").exists()
-    assert (b"torch-geometric" in before["requirements.txt"]) == (task != "tensor")
+    assert before == contents(generate(tmp_path / "again", task=task))
+    assert before["train.py"] == (ROOT / "{{cookiecutter.project_slug}}" / "train.py").read_bytes()
+    assert {path.name for path in project.glob("*.py")} == TO_RUN_OR_EDIT and not (project / "tasks").exists()
+    assert (project / "example").exists() == (task != "blank")
+    assert (b"torch-geometric" in before["requirements.txt"]) == task.startswith("hetero")
+    assert (b"pandas" in before["requirements.txt"]) == (task == "tensor")
     assert not [name for name, text in before.items() if b"\r" in text or b"cookiecutter." in text]
 
     scratch.mkdir()
     output = command("make", "smoke", PYTHON, cwd=project, env={"TMPDIR": scratch}).stdout
     assert sum(line.startswith("ok ") for line in output.splitlines()) >= 11 and "smoke: PASSED" in output
     assert contents(project) == before and not any(scratch.iterdir())
-    command(
-        "make", "lint", *["test"] * (layout == "single_file"), PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache}
-    )
+    command("make", "lint", "test", PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache})
 
 
 def test_caches_in_a_checkout_do_not_reach_the_project(repository, tmp_path):
@@ -78,9 +72,9 @@ def test_caches_in_a_checkout_do_not_reach_the_project(repository, tmp_path):
         ".mypy_cache",
         ".pytest_cache",
         "__pycache__",
-        "engine/__pycache__",
-        "engine/run/__pycache__",
-        "checks/__pycache__",
+        "ddp_extras/__pycache__",
+        "ddp_smoke/__pycache__",
+        "tasks/example/__pycache__",
     ):
         (folder := repository / "{{cookiecutter.project_slug}}" / cache).mkdir(parents=True, exist_ok=True)
         (folder / "entry").write_bytes(b"It looks like text, but is neither UTF-8 nor Jinja: \x8e {% ")
@@ -104,11 +98,11 @@ def test_a_bad_name_is_refused(tmp_path, capfd, answers, message):
 
 def test_quotes_in_a_name_stay_text_and_the_project_installs(tmp_path):
     name = 'Zoë\'s """best""" \\n $(shell touch x) `id` 🙂\\'
-    project = generate(tmp_path, project_name=name, project_slug="quoted", task="tensor", layout="package")
+    project = generate(tmp_path, project_name=name, project_slug="quoted", task="tensor")
     assert (project / "README.md").read_text().startswith(f"# {name}\n")
     command(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ".", cwd=project)
     assert f"Summary: {name}\n" in next((tmp_path / "site").glob("*/METADATA")).read_text()
-    assert {"train.py", "task.py", "tables.py", "engine/launch/world.py"} <= set(contents(tmp_path / "site"))
+    assert {"train.py", "task.py", "example/tables.py", "ddp_extras/splits.py"} <= set(contents(tmp_path / "site"))
     words = [sys.executable, "-m", "train", "--max-steps", "1", "--device", "cpu"]
     assert "batch_size 128" in command(*words, cwd=tmp_path, env={"PYTHONPATH": tmp_path / "site"}).stdout
     assert "make smoke" in command("make", cwd=project).stdout and not (project / "x").exists()
@@ -120,7 +114,8 @@ def test_generating_over_a_project_keeps_the_users_files(tmp_path):
         "task.py": "mine",
         "config.yaml": "mine",
         "tasks/other.py": "mine",
-        "engine/extra.py": "mine",
+        "example/targets.py": "mine",
+        "ddp_extras/mine.py": "mine",
         "tests/t.py": "mine",
     }
     for name, text in mine.items():
@@ -138,29 +133,6 @@ def test_generating_over_a_project_keeps_the_users_files(tmp_path):
             default_config=scratch,
         )
         assert contents(project) == before
-
-
-def test_folding_keeps_comments_puts_the_recipe_first_and_refuses_a_clash(project):
-    text = (project / "train.py").read_text()
-    for source in (ROOT / "{{cookiecutter.project_slug}}" / "engine").glob("*/*.py"):
-        body = source.read_text().split("\n\n\n", 1)[1]
-        assert body in text
-    recipe = text[: text.index("# The recipe ends here.")]
-    assert recipe.count("\n") <= 350
-    story = [
-        "LOCAL_RANK",
-        "ExactSampler(",
-        "warm_up(",
-        "DistributedDataParallel(",
-        "build_optimizers(",
-        "build_schedulers(",
-    ]
-    story += ["GradScaler(", "state = {", ".set_epoch(", "no_sync", "backward", "clip_grad_norm_(", "optimizer.step()"]
-    places = [recipe.index(words) for words in [*story, "run.evaluate(", "run.log(", "run.save("]]
-    assert places == sorted(places)
-    script = '"""S."""\nfrom engine.a import x\ndef main(): x()\nif __name__ == "__main__":\n    main()'
-    with pytest.raises(SystemExit, match="both a.py and b.py define 'x'"):
-        HOOK["fold"](script, {"a.py": '"""A."""\ndef x(): pass', "b.py": '"""B."""\nx = 1'})
 
 
 def test_train_py_alone_trains_under_python_and_torchrun_without_importing_pyg(project, tmp_path):
@@ -192,16 +164,47 @@ runpy.run_path({str(project / "train.py")!r}, run_name="__main__")
     assert "torch 2.6 or newer" in start(script=tmp_path / "old.py").failed()
 
 
-def test_cruft_brings_an_engine_fix_into_a_project_with_an_edited_task(repository, tmp_path):
+def test_cruft_brings_a_fix_into_a_project_with_an_edited_task(repository, tmp_path):
     cruft, env = [sys.executable, "-m", "cruft"], {"HOME": tmp_path}
     command(*cruft, "create", repository, "--no-input", cwd=tmp_path, env=env)
     project = tmp_path / "my_ddp_project"
     edited = (project / "task.py").read_text().replace("hidden: int = 64", "hidden: int = 65")
     (project / "task.py").write_text(edited)
     commit(project)
-    engine = repository / "{{cookiecutter.project_slug}}" / "engine" / "batches" / "loaders.py"
-    engine.write_text(engine.read_text().replace("= 2048", "= 4096"))
+    trainer = repository / "{{cookiecutter.project_slug}}" / "train.py"
+    trainer.write_text(trainer.read_text().replace("timeout: float = 300.0", "timeout: float = 301.0"))
     commit(repository)
     command(*cruft, "update", "-y", cwd=project, env=env)
-    assert "WARM_UP_SAMPLES = 4096" in (project / "train.py").read_text()
+    assert "timeout: float = 301.0" in (project / "train.py").read_text()
     assert "= 65" in edited == (project / "task.py").read_text() and not list(project.rglob("*.rej"))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("layout, task", [("single_file", "hetero_graph"), ("package", "tensor")])
+def test_cruft_updates_a_project_of_either_older_layout_and_keeps_its_edits(
+    repository, tmp_path, release, layout, task
+):
+    if command("git", "cat-file", "-e", release, cwd=ROOT, check=False).returncode:
+        pytest.skip("this checkout has no history")
+    history, cruft, env = tmp_path / "history", [sys.executable, "-m", "cruft"], {"HOME": tmp_path}
+    command("git", "archive", "-o", tmp_path / "old.tar", release, "hooks", "cookiecutter.json", "{{*", cwd=ROOT)
+    shutil.unpack_archive(tmp_path / "old.tar", history)
+    commit(history)
+    answers = json.dumps({"layout": layout, "task": task})
+    command(*cruft, "create", history, "--no-input", "--extra-context", answers, cwd=tmp_path, env=env)
+    project, fresh = tmp_path / "my_ddp_project", generate(tmp_path / "fresh", repository, task=task)
+    assert (project / "engine").exists() == (layout == "package")
+    for folder in (project, fresh):
+        (folder / "config.yaml").write_text((folder / "config.yaml").read_text() + "hidden: 9\n")
+        if release == RELEASES[-1]:  # the first release's task.py has since changed around this line
+            (folder / "task.py").write_text((folder / "task.py").read_text().replace("float = 0.1", "float = 0.2"))
+    commit(project)
+
+    command("git", "rm", "-qr", ".", cwd=history)
+    shutil.copytree(repository, history, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
+    commit(history)
+    command(*cruft, "update", "-y", cwd=project, env=env)
+    updated = {name: text for name, text in contents(project).items() if not name.startswith((".git/", ".cruft"))}
+    assert updated == contents(fresh)
+    Job(project / "train.py", ["--max-steps", "1", "--out-dir", "run"], [{}], project).succeeded()
+    assert checkpoint(project / "run")["settings"]["hidden"] == 9

@@ -13,11 +13,11 @@ from processes import EXAMPLES, Job, assert_close, command, log_rows
 from test_examples import example, write_tu  # noqa: F401
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
-from graph_data import program_graphs, read_graphs
-from neighbours import NeighbourSampler
-from node_data import read_graph, with_reverse_relations
-from targets import describe_targets, stratified_fold
-from tu_folders import WALKS
+from example.graph_data import program_graphs, read_graphs
+from example.neighbours import NeighbourSampler
+from example.node_data import read_graph, with_reverse_relations
+from example.targets import describe_targets, stratified_fold
+from example.tu_folders import WALKS
 
 
 def edge_graphs(count, target):

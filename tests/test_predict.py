@@ -8,7 +8,7 @@ from pathlib import Path
 import lazy_graphs
 import pytest
 import torch
-from processes import Job, assert_close, checkpoint, log_rows
+from processes import Job, assert_close, checkpoint, log_rows, rank_envs
 
 
 @pytest.fixture
@@ -101,6 +101,20 @@ def test_a_copied_project_predicts_with_its_own_task(project, variant, tmp_path)
     shutil.copytree(first, second)
     Job(second / "predict.py", ["runs/a"], [{}], second).succeeded()
     assert read(second / "predictions.csv") == [{"input": "0", "prediction": str(second / "task.py")}]
+
+
+def test_a_task_inside_train_py_predicts_even_after_a_task_py_is_added(project, tmp_path):
+    folder = shutil.copytree(project, tmp_path / "project")
+    pasted = """
+def load_inputs(options, spec): return list(torch.tensor([[2.0, 2], [-2, 2], [2, -2], [-2, -2]]))
+def predict(model, batch): return model(batch).argmax(1)
+"""
+    head, settings, rest = (folder / "train.py").read_text().partition("# ---- The settings")
+    (folder / "train.py").write_text(head + pasted + settings + rest)
+    Job(folder / "train.py", ["--out-dir", "run", "--epochs", "2"], [{}], folder).succeeded()
+    (folder / "task.py").write_text("raise SystemExit('This is not the task of that run.')")
+    Job(folder / "predict.py", ["run"], rank_envs(2), folder).succeeded()
+    assert [row["prediction"] for row in read(folder / "predictions.csv")] == ["3", "1", "2", "0"]
 
 
 def test_a_slow_write_is_not_a_stall(start, predict, variant, tmp_path):

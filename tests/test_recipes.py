@@ -1,13 +1,17 @@
 """The recipes in the docs run, learn, pass smoke, and compute what they say."""
 
+import difflib
 import json
 import math
 import runpy
+import shutil
 import sys
 
 import pytest
 import torch
-from processes import EXAMPLES, ROOT, TORCHRUN, assert_close, checkpoint, command, free_port, log_rows
+from processes import EXAMPLES, ROOT, TORCHRUN, Job, assert_close, checkpoint, command, free_port, log_rows, rank_envs
+from torch.utils.data import DistributedSampler
+from torch_geometric.data import Batch
 
 FOLDER = ROOT / "docs" / "recipes"
 RECIPES = {  # settings, and a score with the range in which it must end
@@ -66,8 +70,8 @@ def recipe_settings(name, request):
     task = FOLDER / f"{name}.py"
     if name == "hetero_links":  # as in a project of the hetero_node example
         task = request.getfixturevalue("tmp_path") / task.name
-        for source in (FOLDER / task.name, EXAMPLES / "neighbours.py"):
-            (task.parent / source.name).write_text(source.read_text())
+        shutil.copy(FOLDER / task.name, task)
+        shutil.copytree(EXAMPLES / "example", task.parent / "example")
     return task, settings
 
 
@@ -86,7 +90,7 @@ def test_smoke_raises_no_alarm_on_a_recipe(start, request, name):
 
 
 def test_every_recipe_is_tested_here_or_with_its_edit():
-    others = {"spawn_before", "spawn_after", "lazy_hetero_before", "gan"}
+    others = {"spawn_before", "spawn_after", "lazy_hetero_before", "lazy_hetero_own_loop", "gan"}
     assert {path.stem for path in FOLDER.glob("*.py")} == {*RECIPES, *others}
 
 
@@ -125,9 +129,36 @@ def test_the_ported_spawn_script_gives_the_originals_weights(start, tmp_path):
     assert_close(checkpoint(tmp_path / "run")["model"], checkpoint(tmp_path, "weights.pt"))
 
 
+def test_the_lazy_hetero_script_keeps_its_loop_and_gives_a_plain_pyg_loops_weights_on_two_ranks(project, tmp_path):
+    fixed = FOLDER / "lazy_hetero_own_loop.py"
+    mains = [path.read_text().split("def main")[1].splitlines() for path in (FOLDER / "lazy_hetero_before.py", fixed)]
+    assert sum(line.startswith("+") for line in difflib.ndiff(*mains)) == 5
+    shutil.copy(project / "train.py", tmp_path)
+    Job(shutil.copy(fixed, tmp_path), [], rank_envs(2, CUDA_VISIBLE_DEVICES=""), tmp_path).succeeded()
+
+    script = runpy.run_path(str(fixed))
+    torch.manual_seed(0)
+    graphs = [script["make_graph"](number % 3 == 1) for number in range(600)]
+    for graph in (graph for graph in graphs if not graph.y):  # padded, so that PyG's own batching is right
+        graph["tag"].x = torch.zeros(0, 2)
+        for relation in (("tag", "on", "token"), ("token", "has", "tag")):
+            graph[relation].edge_index = torch.zeros(2, 0, dtype=torch.long)
+    model = script["Model"]()
+    model(next(iter(torch.utils.data.DataLoader(graphs, 20, collate_fn=Batch.from_data_list))))
+    optimizer, sampler = torch.optim.SGD(model.parameters(), lr=0.5), DistributedSampler(graphs, 1, 0)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for batch in torch.utils.data.DataLoader(graphs, 40, sampler=sampler, collate_fn=Batch.from_data_list):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
+            optimizer.step()
+    assert_close(checkpoint(tmp_path, "weights.pt"), model.state_dict())
+    assert model(batch).argmax(1).equal(batch.y)
+
+
 def test_each_fault_of_the_lazy_hetero_script_fails_and_gets_its_cure(start, tmp_path):
     after, before = FOLDER / "lazy_hetero_after.py", FOLDER / "lazy_hetero_before.py"
-    refusal = command(*TORCHRUN, "--nproc-per-node=1", before, check=False).stdout
+    refusal = command(*TORCHRUN, "--nproc-per-node=1", before, cwd=tmp_path, check=False).stdout
     assert "Cannot add self-loops" in refusal or "add_self_loops" in refusal or "uninitialized parameters" in refusal
     faults = {
         ", add_self_loops=False": ("", "with add_self_loops=False."),

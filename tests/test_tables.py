@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tables import read_table
+from example.tables import read_table
 
 FEATURES, LABELS = [[1.5, -2], [0.25, 30], [4, 0]], ["cat", "dog", "cat"]
 CLEAN = "a,b,kind\n1.5,-2,cat\n0.25,30,dog\n4,0,cat\n"

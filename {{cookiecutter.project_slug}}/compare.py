@@ -17,7 +17,8 @@ from typing import Any
 import yaml
 
 REPEATS = ("seed", "fold")
-NO_EFFECT = ("out_dir", "config", "device", "workers", "timeout", "max_hours", "keep", "log_every", "checkpoint_every")
+NO_EFFECT: tuple[str, ...] = ("out_dir", "config", "device", "workers", "timeout", "max_hours")
+NO_EFFECT += ("keep", "log_every", "checkpoint_every", "checkpoint_seconds")
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, float]]:
@@ -26,7 +27,9 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, float]]:
     lines = (folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     rows = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a running job may be writing the last
     best_by = settings["best_by"]
-    pick = min if (settings["best_mode"] or ("min" if best_by.endswith("loss") else "max")) == "min" else max
+    if not settings["best_mode"]:  # older runs left it open
+        settings["best_mode"] = "min" if best_by.endswith("loss") else "max"
+    pick = min if settings["best_mode"] == "min" else max
     scored = [row for row in rows if row.get(best_by) is not None]
     best = pick(scored, key=lambda row: row[best_by]) if scored else {}
     test = rows[-1] if rows and "epoch" not in rows[-1] else {}

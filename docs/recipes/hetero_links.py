@@ -1,6 +1,6 @@
 """Link prediction on a heterogeneous graph, with sampled neighbours and a ranking score.
 
-It uses neighbours.py of the hetero_node example. Run with --best-by val/mrr --best-mode max
+It uses example/neighbours.py of the hetero_node example. Run with --best-by val/mrr --best-mode max
 """
 
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import HeteroConv, SAGEConv
 
-from neighbours import NeighbourSampler
+from example.neighbours import NeighbourSampler
 
 USERS, ITEMS, TASTES, NEGATIVES = 300, 200, 10, 9
 RELATIONS = [("user", "likes", "item"), ("item", "liked_by", "user")]

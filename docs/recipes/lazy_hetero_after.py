@@ -1,4 +1,4 @@
-"""After: the same model as a task. train.py warms the lazy layers up, and batches graphs that lack a type rightly."""
+"""The same model as a task. train.py warms the lazy layers up, and batches graphs that lack a type rightly."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ def test_a_short_run_logs_a_finite_loss_and_saves_finite_weights(run):
 
 
 def test_predictions_are_repeatable_and_one_for_each_input(run, tmp_path):
-    trained = predict.with_its_task(torch.load(run / "best.pt", weights_only=True), run / "best.pt", flags={})
+    trained = predict.with_its_task(*predict.read_checkpoint(run))
     if not (trained.task.load_inputs and trained.task.predict):
         pytest.skip("the task does not predict")
     for name in ("a.csv", "b.csv"):
