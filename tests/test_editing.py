@@ -1,4 +1,4 @@
-"""Each edit in docs/editing.md applies to both layouts, passes smoke, resumes, and computes what a plain loop does."""
+"""Each edit in docs/editing.md passes smoke, resumes, and computes what a plain loop does."""
 
 import re
 import runpy
@@ -8,8 +8,7 @@ import sys
 import pytest
 import torch
 import toy
-from conftest import generate
-from oracle import SGD, plain_loss, plain_sgd, recorded_batches
+from oracle import IN_ORDER, SGD, plain_in_order, plain_loss, plain_sgd, recorded_batches
 from processes import ROOT, Job, assert_close, assert_same_run, checkpoint, command, flags, log_rows, rank_envs
 from torch.utils.data import default_collate
 
@@ -28,9 +27,7 @@ TASK = """
         return noise
     DRAWN, torch.randn_like = [], noted_draw
     def slow_score(model):
-        end = time.monotonic() + float(os.environ.get("SLOW", 0))
-        while time.monotonic() < end:
-            pass
+        time.sleep(float(os.environ.get("SLOW", 0)))
         return model.head.bias.sum().item()
 """
 GAN_TASK = f"""
@@ -51,18 +48,10 @@ def apply(diff, path):
     path.write_text(text)
 
 
-@pytest.fixture(scope="session")
-def layouts(tmp_path_factory):
-    return {
-        name: generate(tmp_path_factory.mktemp(name), task="tensor", layout=name) for name in ("single_file", "package")
-    }
-
-
 @pytest.fixture
-def edited(layouts, tmp_path):
-    def edited(diff, layout="single_file"):
-        folder = shutil.copytree(layouts[layout], tmp_path / layout)
-        (folder / "config.yaml").unlink()
+def edited(project, tmp_path):
+    def edited(diff):
+        folder = shutil.copytree(project, tmp_path / "edited")
         apply(diff, folder / "train.py")
 
         def start(ranks, task, out, script="train.py", env=None, **settings):
@@ -123,18 +112,19 @@ def plain_gan_loop(first_weights):
 
 def test_there_are_seven_edits_and_each_is_short():
     changed = {name: len(re.findall(r"^[+-]", diff, re.M)) for name, diff in DIFFS.items()}
-    assert len(changed) == 7 and all(count <= (45 if name == "A GAN" else 20) for name, count in changed.items()), (
-        changed
-    )
+    assert len(changed) == 7 and max(changed.values()) <= 20, changed
 
 
-@pytest.mark.parametrize("layout", ["single_file", "package"])
+@pytest.mark.quick
+def test_each_edit_still_applies(project, tmp_path):
+    for diff in [*DIFFS.values(), NO_SET_EPOCH, BACKWARD, NAME_TWICE]:
+        apply(diff, shutil.copy(project / "train.py", tmp_path / "train.py"))
+
+
 @pytest.mark.parametrize("name", DIFFS)
-def test_an_edit_matches_a_plain_loop_on_one_and_three_ranks_and_resumes(
-    edited, start, variant, tmp_path, name, layout
-):
+def test_an_edit_matches_a_plain_loop_on_one_and_three_ranks_and_resumes(edited, start, variant, tmp_path, name):
     diff = DIFFS[name].replace("1.5 * usual", "usual")  # so that this small run has spikes
-    run, task = edited(diff, layout), variant(GAN_TASK if name == "A GAN" else TASK)
+    run, task = edited(diff), variant(GAN_TASK if name == "A GAN" else TASK)
     settings = BASE | {"clip_value": 0.05} if name == "Add a setting" else BASE
     if name == "A GAN":
         settings = BASE | {"batch_size": 500, "micro_batch_size": 110, "epochs": 8}
@@ -157,30 +147,27 @@ def test_an_edit_matches_a_plain_loop_on_one_and_three_ranks_and_resumes(
         assert logged == [row["val/loss"] for row in log_rows(tmp_path / "three")[:-1]]
 
 
-@pytest.mark.parametrize("layout", ["single_file", "package"])
 @pytest.mark.parametrize("name", DIFFS)
-def test_an_edit_passes_smoke(edited, variant, name, layout):
+def test_an_edit_passes_smoke(edited, variant, name):
     task = GAN if name == "A GAN" else variant(TASK)
-    output = edited(DIFFS[name], layout)(1, task, None, "smoke.py").wait(120).succeeded()
+    output = edited(DIFFS[name])(1, task, None, "smoke.py").wait(120).succeeded()
     assert "smoke: PASSED" in output and "ok    the optimizer gets the gradient" in output
 
 
 def test_a_slow_evaluation_outlasts_the_time_out(edited, variant, tmp_path):
-    """For longer than idle code may, so only its visible work keeps the job alive."""
+    """It outlasts the process group's own time-out too."""
     run = edited(DIFFS["A slow evaluation of your own"])
-    output = run(2, variant(TASK), "run", env={"SLOW": 13}, timeout=1, **BASE | {"epochs": 1}).succeeded()
-    assert "Rank 0 is still running train.py, at " in output and "in slow_score" in output
+    run(2, variant(TASK), "run", env={"SLOW": 13}, timeout=1, **BASE | {"epochs": 1}).succeeded()
     assert_close(
         log_rows(tmp_path / "run")[0]["own/score"], checkpoint(tmp_path / "run")["model"]["head.bias"].sum().item()
     )
 
 
-def test_rank_zero_can_save_alone_and_any_number_of_ranks_can_use_a_collective(edited, variant, tmp_path):
+def test_an_edit_can_save_and_use_a_collective_on_any_number_of_ranks(edited, variant, tmp_path):
     diff = """\
-             run.count_step(result, rate)
 +            torch.distributed.barrier()
-+            if world.rank == 0:
-+                run.save()
++            run.save("last.pt")
+             model.zero_grad()
 """
     run, task = edited(diff), variant("")
     run(1, task, "one", **BASE).succeeded()
@@ -189,27 +176,51 @@ def test_rank_zero_can_save_alone_and_any_number_of_ranks_can_use_a_collective(e
     assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
-def test_saving_in_the_middle_of_a_step_is_refused(edited, variant):
-    diff = "             rate = rate_used(optimizers, schedulers)\n+            run.save()\n"
-    assert "Put it after count_step" in edited(diff)(1, variant(""), "run").failed()
+def test_break_len_and_no_search_for_unused_parameters_are_as_in_torch(edited, rows, tmp_path):
+    diff = """\
++            assert len(loader) == len(loader.sampler) == len(list(loader.sampler)) == 4
++            if progress.step_in_epoch == 2:
++                break
+             model.zero_grad()
+"""
+    run, task, path = edited(diff), rows(), tmp_path / "edited" / "train.py"
+    assert path.read_text().count("find_unused_parameters=True") == 1
+    path.write_text(path.read_text().replace("find_unused_parameters=True", "find_unused_parameters=False"))
+    run(2, task.path, "run", micro_batch_size=3, **IN_ORDER).succeeded()
+    assert [row["step"] for row in log_rows(tmp_path / "run")] == [2, 4, 6]
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, skip=(16, 24)).state_dict())
+
+
+def test_the_loop_steps_through_the_scaler_and_learns_in_fp16_what_a_plain_loop_does(project, rows, tmp_path):
+    assert " scaler.step(optimizer)\n" in (project / "train.py").read_text()
+    task = rows("def step(model, batch): return {'loss': rows.step(model, batch)['loss'] / 8}")  # so none overflows
+    task.run(precision="fp16", lr=0.8).succeeded()
+    first, expected = task.network(), plain_in_order(rows(name="plain"))
+    assert (expected[0].weight - first[0].weight).abs().max() > 0.1
+    torch.testing.assert_close(checkpoint(tmp_path / "run")["model"], expected.state_dict(), rtol=0, atol=3e-3)
+
+
+NO_SET_EPOCH = "-        loader.sampler.set_epoch(progress.epoch)  # or every epoch has the same order\n"
+BACKWARD = "             scaler.scale(loss_sum * (ranks / expected_items)).backward()\n"
+NAME_TWICE = "+def copy_to() -> None: ...\n def main(argv: Sequence[str] | None = None) -> Row:\n"
 
 
 @pytest.mark.parametrize(
     "diff, message",
     [
-        ("-        sampler.set_epoch(epoch)  # or every epoch has the same order\n", "no longer calls set_epoch"),
+        (NO_SET_EPOCH, "no longer calls set_epoch"),
+        ("+            loss_sum = loss_sum / 2\n" + BACKWARD, "gets 0.5 times the gradient"),
         (
-            "-            scaler.scale(loss).backward()\n+            scaler.scale(loss / 2).backward()\n",
-            "gets 0.5 times the gradient",
-        ),
-        (
-            "             loss = loss_sum / tally.expected_items\n+            loss = loss * micro.global_size / 2 / micro.size\n",
+            "+            loss_sum = loss_sum * micro.global_size / 2 / micro.size\n" + BACKWARD,
             "the gradient of the batch's mean loss",
         ),
-        ("-                    optimizer.step()\n+                    pass\n", "steps on one batch left the loss"),
-        ("+def to_device() -> None: ...\n def train(run: Run) -> None:\n", "defines to_device twice"),
+        (
+            "-                    scaler.step(optimizer)\n+                    pass\n",
+            "steps on one batch left the loss",
+        ),
+        (NAME_TWICE, "defines copy_to twice"),
     ],
-    ids=["no set_epoch", "half the gradient", "a mean of means", "no step", "a name of the library"],
+    ids=["no set_epoch", "half the gradient", "a mean of means", "no step", "a name used twice"],
 )
 def test_smoke_fails_a_harmful_edit_and_names_it(edited, variant, diff, message):
     output = edited(diff)(1, variant(""), None, "smoke.py").wait(120).failed()
@@ -217,15 +228,13 @@ def test_smoke_fails_a_harmful_edit_and_names_it(edited, variant, diff, message)
 
 
 def test_without_set_epoch_training_ends_and_repeats_one_order(edited, variant, tmp_path):
-    run = edited("-        sampler.set_epoch(epoch)  # or every epoch has the same order\n")
+    run = edited(NO_SET_EPOCH)
     run(1, variant(""), "run", env={"RECORD": tmp_path}, **BASE).succeeded()
     steps = (tmp_path / "seen-0.txt").read_text().splitlines()
     assert len(steps) == 10 and steps[:5] == steps[5:]
 
 
-def test_lint_finds_a_function_that_the_library_would_replace(edited, tmp_path):
-    edited("+def to_device() -> None: ...\n def train(run: Run) -> None:\n")
-    output = command(
-        sys.executable, "-m", "ruff", "check", "train.py", cwd=tmp_path / "single_file", check=False
-    ).stdout
-    assert "F811" in output and "to_device" in output
+def test_lint_finds_a_function_that_a_later_one_would_replace(edited, tmp_path):
+    edited(NAME_TWICE)
+    output = command(sys.executable, "-m", "ruff", "check", "train.py", cwd=tmp_path / "edited", check=False).stdout
+    assert "F811" in output and "copy_to" in output

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import test_equivalence as equivalence
 import test_lazy as lazy
+from processes import EXAMPLES
 
 
 def against_the_plain_loop(start, tmp_path):
@@ -15,39 +16,40 @@ def with_a_time_out(start, tmp_path):
     equivalence.test_ranks_match_the_plain_loop_in_weights_and_scores(start, tmp_path, 3, {"timeout": 3})
 
 
-MUTANTS = {  # edits to the recipe, as a user would make them
+MUTANTS = {  # edits to train.py, as a user would make them
     "no set_epoch": (
-        "sampler.set_epoch(epoch)",
+        "loader.sampler.set_epoch(progress.epoch)",
         "pass",
         equivalence.test_every_sample_is_used_once_an_epoch_in_a_new_order,
     ),
     "a padded sampler": (
-        "    loader = training_loader(",
-        "    padding = -len(sampler.order()) % world.size\n"
-        "    sampler.order = lambda exact=sampler.order: torch.cat([exact(), exact()[:padding]])\n"
-        "    loader = training_loader(",
+        "self.split.order(self.epoch, self.shuffle)",
+        "self.split.order(self.epoch, self.shuffle).repeat(2)[: self.length + -self.length % self.num_replicas]",
         against_the_plain_loop,
     ),
     "a per-rank mean": (
-        "loss = loss_sum / tally.expected_items",
-        "loss = loss_sum / micro.size / tally.expected_items * micro.global_size / run.world.size",
+        "loss_sum * (ranks / expected_items)",
+        "loss_sum * (ranks / expected_items) / micro.size * micro.global_size / job.size",
         against_the_plain_loop,
     ),
-    "no all-reduce": ("nullcontext() if micro.is_last else ddp.no_sync()", "ddp.no_sync()", against_the_plain_loop),
+    "no all-reduce": (
+        "nullcontext() if micro is micro_batches[-1] else ddp.no_sync()",
+        "ddp.no_sync()",
+        against_the_plain_loop,
+    ),
     "no search for unused parameters": ("find_unused_parameters=True", "find_unused_parameters=False", with_a_time_out),
     "no warm-up": (
-        "    warm_up(model, run)\n",
-        "",
+        "warm_up_on_splits(objective, splits, config.micro_batch_size, context)",
+        "[]",
         lazy.test_the_lazy_hetero_request_trains_on_two_ranks_as_a_plain_pyg_loop_does,
     ),
-    # And two in the library.
     "stock graph batching": (
-        "[pad_graph(graph, schema) for graph in graphs], **pyg_options)",
-        "graphs)",
+        "padded = list(map(self.pad, graphs))",
+        "return Batch.from_data_list(graphs)",
         lazy.test_rare_relations_and_branches_are_reached_and_dead_ones_named,
     ),
     "no reseeding": (
-        'reseed(self.run.config.seed, "compute", micro.step, micro.number, device=world.device)',
+        'seed_everything(self.seed, "compute", micro.step, micro.number)',
         "pass",
         equivalence.test_dropout_and_augmentation_do_not_depend_on_ranks_or_workers,
     ),
@@ -57,6 +59,12 @@ MUTANTS = {  # edits to the recipe, as a user would make them
 @pytest.fixture
 def project(project, tmp_path):
     return shutil.copytree(project, tmp_path / "mutant")
+
+
+@pytest.mark.quick
+def test_each_mutation_still_applies():
+    source = (EXAMPLES.parent / "train.py").read_text()
+    assert [name for name, (before, _, _) in MUTANTS.items() if source.count(before) != 1] == []
 
 
 @pytest.mark.parametrize("name", MUTANTS)

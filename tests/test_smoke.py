@@ -1,6 +1,9 @@
 """Smoke catches each broken task with the right diagnosis, and flags no correct one."""
 
+import shutil
+
 import pytest
+from processes import Job
 
 BROKEN = {
     "unseeded split": (
@@ -71,6 +74,10 @@ BROKEN = {
             return toy.step(model, batch | {"x": batch["x"] * min(1, model.calls / 50)})
         """,
         "state outside the state dict (calls)",
+    ),
+    "a fault in metrics, which a real run meets only after an epoch": (
+        "def metrics(outputs): return {'f1': outputs['_labels'].mean()}",
+        "FAIL  one process|KeyError: '_labels'",
     ),
     "validation inside train": (
         "def load_data(options): return {'train': Samples(0, 53, False), 'val': list(Samples(0, 53, False))[40:]}",
@@ -151,6 +158,35 @@ def test_a_loss_that_may_be_broadcast_or_unmasked_gets_a_note(start, variant):
 def test_two_smoke_runs_at_once_do_not_collide(start):
     jobs = [start(script="smoke.py", out=None) for _ in range(2)]
     assert all("smoke: PASSED" in job.wait(120).succeeded() for job in jobs)
+
+
+def test_smoke_checks_a_task_that_is_pasted_into_train_py(project, tmp_path):
+    pasted = """
+@dataclass
+class Options:
+    width: int = 2
+
+
+def build_model(options, spec):
+    return nn.Linear(2, options.width)
+
+
+def step(model, batch):
+    return {"loss": model(batch[0]).square() + model(batch[0]).var()}
+
+
+"""
+    path = shutil.copytree(project, tmp_path / "pasted") / "train.py"
+    path.write_text(path.read_text().replace("# ---- The task.", pasted + "# ---- The task."))
+    output = Job(path.with_name("smoke.py"), ["--width", 3], [{}], tmp_path).wait(120).failed()
+    assert "trains and validates, with a loss per item (shape [4, 3])" in output, output
+    assert "FAIL  batch and halves" in output and output.count("FAIL  ") == 1, output
+
+
+@pytest.mark.parametrize("args, cause", [("--precision fp8", "fp8"), ("--lr fast", "fast"), ("--bacth 3", "bacth")])
+def test_a_bad_setting_is_refused_even_if_smoke_would_replace_it(start, variant, args, cause):
+    output = smoke(start, variant, "", args).failed()
+    assert cause in output and output.endswith("smoke: FAILED\n") and "ok  " not in output, output
 
 
 GRAPHS = """
