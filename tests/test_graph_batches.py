@@ -12,8 +12,8 @@ from test_graphs import fetchers
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 
-from engine.graphs import packing
-from engine.graphs.packing import PackedGraphs
+from ddp_extras import packed_graphs
+from ddp_extras.packed_graphs import PackedGraphs
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore")]
 NODE_NAMES = ["x", "pos", "feat", "n_id", "node_type", "node_mass", "z", "batch", "cluster_batch"]
@@ -216,9 +216,9 @@ def test_types_come_in_the_order_first_seen():
 
 def test_a_fast_batch_that_differs_from_pygs_is_not_used(monkeypatch):
     """As when a new PyG changes a rule."""
-    graphs, gather = [rich_graph(number) for number in range(3)], packing.gather_column
+    graphs, gather = [rich_graph(number) for number in range(3)], packed_graphs.gather_column
     assert isinstance(fetchers(train=graphs)[0], PackedGraphs)
-    monkeypatch.setattr(packing, "gather_column", lambda *given: (gather(*given)[0] + 1, None))
+    monkeypatch.setattr(packed_graphs, "gather_column", lambda *given: (gather(*given)[0] + 1, None))
     check_against_pyg(graphs, [1, 2])
 
 

@@ -7,14 +7,10 @@ import torch
 from hypothesis import given, settings, strategies as st
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 
-from engine.base.errors import UserError
-from engine.batches.loading import TaskData, make_plain_splits, prepare_graph_splits
-from engine.graphs.packing import PackedGraphs
-from engine.graphs.schema import collate_graphs, merge_layouts
-from engine.graphs.seam import survey_in_memory
-from engine.launch.watchdog import Watchdog
-from engine.launch.world import World
-from train import Config
+import train as trainer
+from ddp_extras import UserError
+from ddp_extras.graphs import collate_unscanned, layouts_of, merge_types
+from ddp_extras.packed_graphs import PackedGraphs
 
 WIDTHS = {"a": 3, "b": 1, "c": None}  # c has no features, only num_nodes
 RELATIONS = [("a", "r", "a"), ("a", "s", "b"), ("b", "t", "a"), ("c", "u", "b")]
@@ -38,16 +34,18 @@ class Pair(Data):
 
 
 def fetchers(**data):
-    world = World()
-    world.watchdog = Watchdog(0, 1, 1000)
-    world.watchdog.closed.set()
-    task, found = SimpleNamespace(build_collate=None, sample_sizes=None), []
-    for config in (Config(pack_gb=1), Config(pack_gb=-1)):
-        made = TaskData(data)
-        make_plain_splits(made, task, None, config)
-        prepare_graph_splits(made, config, world, known={}, scans={})
-        found.append(made.splits["train"].fetch_whole or made.splits["train"].fetch)
+    """From sample numbers to a batch of the train split: with packing, and with no room for it."""
+    task, found = SimpleNamespace(**dict.fromkeys(trainer.TASK_FUNCTIONS)), []
+    for config in (trainer.Config(pack_gb=1), trainer.Config(pack_gb=-1)):
+        split = trainer.open_splits(task, data, None, config, {})[0]["train"]
+        found.append(split.read_whole or split.read)
     return found
+
+
+def batched_by_pyg(samples, chosen):
+    """The path of a stream, and of predict.load: PyG's own batching of padded graphs."""
+    known = merge_types({"train": layouts_of(enumerate(samples))}, {})
+    return collate_unscanned([samples[index] for index in chosen], trainer.GraphCollate, known)
 
 
 def edges(generator, count, sources, destinations):
@@ -148,10 +146,9 @@ def test_batches_equal_pygs_on_padded_graphs(graphs, data):
     before = [graph.clone() for graph in messy]
     packed, general = fetchers(train=messy)
     assert isinstance(packed, PackedGraphs) == (len(messy) > 1) and not isinstance(general, PackedGraphs)
-    schema = merge_layouts({"train": survey_in_memory(messy, range(len(messy))).survey[()]}, {})
     for _ in range(2):
         indices = data.draw(st.lists(st.integers(0, len(messy) - 1), min_size=1, max_size=7))
-        for fetch in (packed, general, lambda chosen: collate_graphs([messy[index] for index in chosen], schema)):
+        for fetch in (packed, general, lambda chosen: batched_by_pyg(messy, chosen)):
             assert_equal_batches(fetch(indices), [tidy[index] for index in indices])
     for graph, original in zip(messy, before, strict=True):
         assert_equal_graphs(graph, original)
@@ -171,7 +168,7 @@ def test_an_in_memory_dataset_gives_pygs_batches_from_its_own_storage(graphs, da
     indices = data.draw(st.lists(st.integers(0, len(view) - 1), min_size=1, max_size=7))
     assert_equal_batches(packed(indices), [view[index] for index in indices])
     if type(tidy[0]) in (Data, HeteroData) and len(view) > 1:
-        assert packed.columns["", "y"].values is dataset._data.y
+        assert packed.columns[None, "y"].values is dataset._data.y
 
 
 def hetero(**stores):

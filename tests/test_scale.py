@@ -7,10 +7,11 @@ import re
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from oracle import plain_in_order
 from processes import assert_close, assert_same_run, checkpoint, log_rows
 
-from engine.batches.cutting import CPU_PASS_COST, cut_sorted, deal_by_size
-from engine.batches.orders import LongOrder
+from ddp_extras.orders import LongOrder
+from ddp_extras.sizes import CPU_PASS_COST, cut_balanced, cut_padded
 
 TEXTS = """
     LENGTHS = [3 + (7 * n) % 11 + 300 * (n % 9 == 0) for n in range(40)]
@@ -87,8 +88,8 @@ def test_graphs_have_sizes_of_their_own_and_a_budget_bounds_every_pass(rows, tmp
     st.booleans(),
 )
 def test_any_cut_has_each_sample_once_within_its_limits(sizes, most, budget, is_padded):
-    pairs = sorted(zip(sizes, range(len(sizes)), strict=True), reverse=True)
-    parts = cut_sorted(pairs, most, budget, CPU_PASS_COST) if is_padded else deal_by_size(pairs, most, budget)
+    given = torch.tensor(sizes), budget, most, range(len(sizes))
+    parts = cut_padded(*given, CPU_PASS_COST) if is_padded else cut_balanced(*given)
     assert sorted(sample for part in parts for sample in part) == list(range(len(sizes)))
     for own in ([sizes[sample] for sample in part] for part in parts):
         assert 1 <= len(own) <= most and (len(own) == 1 or (max(own) * len(own) if is_padded else sum(own)) <= budget)
@@ -98,7 +99,7 @@ def test_any_cut_has_each_sample_once_within_its_limits(sizes, most, budget, is_
 def test_the_busiest_of_eight_ranks_is_within_five_per_cent_of_the_mean_on_uneven_graphs():
     sizes = (4 + 0.8 * torch.randn(50, 256, generator=torch.Generator().manual_seed(0))).exp().ceil()
     for batch in sizes:
-        hands = deal_by_size(sorted(zip(batch.tolist(), range(256), strict=True), reverse=True), 32, math.inf)
+        hands = cut_balanced(batch, math.inf, 32, range(256))
         assert len(hands) == 8 and max(batch[hand].sum() for hand in hands) < 1.05 * batch.sum() / 8
     assert (sizes.view(50, 8, 32).sum(2).amax(1) / sizes.sum(1) * 8).mean() > 1.2  # in the order given
 
@@ -177,24 +178,52 @@ ON_DISK = """
         def __len__(self): return 1000
         def __getitem__(self, index):
             os.write(READS, b".")
-            return graph(index + 1000 * os.path.exists("changed"))
+            return graph(index)
     READS = os.open(os.environ.get("READS", os.devnull), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     def load_data(options): return {"train": Stored()}
 """
 
 
-def test_graphs_on_disk_are_read_once_if_they_fit_and_else_are_not_scanned_again(rows, tmp_path):
+def test_graphs_on_disk_are_scanned_once_and_not_again_on_resuming(rows, tmp_path):
     task, settings = rows(GRAPHS + ON_DISK), {"batch_size": 100, "shuffle": True}
 
     def reads(name, **more):
         task.run(2, env={"READS": tmp_path / name}, **settings | more).succeeded()
         return (tmp_path / name).stat().st_size
 
-    assert reads("kept", out="kept_run", workers=1) < 1300
-    assert 2000 < reads("first", pack_gb=0, epochs=1) < 2300 and 2000 < reads("resumed", pack_gb=0) < 2300
-    assert_same_run(tmp_path / "run", tmp_path / "kept_run")
+    assert 4000 < reads("unbroken", out="unbroken_run", workers=1) < 4300
+    assert 2000 < reads("first", epochs=1) < 2300 and 2000 < reads("resumed") < 2300
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken_run")
 
 
-def test_a_dataset_that_changes_after_its_graphs_were_kept_is_noticed(rows):
-    task = rows(GRAPHS + ON_DISK + "    def before_step(model, context): open('changed', 'w').close()")
-    assert "Pass --pack-gb 0" in task.run(1, shuffle=True).failed()
+def test_graphs_that_are_made_on_access_are_read_each_time_with_all_that_they_have_then(rows, tmp_path):
+    task = rows("""
+        from torch_geometric.data import Data
+        class Relabelled:
+            epoch = 0
+            def __len__(self): return 26
+            def __getitem__(self, index):
+                graph = Data(x=torch.ones(3, 4), y=torch.tensor([float(self.epoch > 0 and index % 10 == 7)]))
+                return graph.update({"mark": torch.ones(1)}) if self.epoch == 2 else graph
+        def load_data(options): return {"train": Relabelled()}
+        def before_step(model, context): Relabelled.epoch = context.epoch
+        def step(model, batch): return {"loss": model(batch.x).square(), "changed": batch.y, "marked": float("mark" in batch)}
+    """)
+    task.run(2).succeeded()
+    assert_close([row["train/changed"] for row in log_rows(tmp_path / "run")], [0.0, 2 / 26, 2 / 26])
+    assert [row["train/marked"] for row in log_rows(tmp_path / "run")] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_before_step_changes_in_a_dataset_holds_from_the_epochs_first_batch(rows, tmp_path, workers):
+    task = rows("""
+        class Distorted(Rows):
+            is_on = True
+            def __getitem__(self, index): return self.x[index].flip(0) if self.is_on else self.x[index], self.y[index]
+        def load_data(options): return {"train": Distorted("train", 26, 0)}
+        def before_step(model, context): Distorted.is_on = context.epoch < 1
+    """)
+    task.run(2, workers=workers).succeeded()
+    model = plain_in_order(task, epochs=1)
+    task.Distorted.is_on = False
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, model, epochs=2).state_dict())

@@ -66,6 +66,15 @@ def test_lanes_that_end_unevenly_match_the_plain_loop_and_each_is_opened_by_one_
     assert_close(log_rows(tmp_path / "run")[-1]["val/loss"], plain_val_loss(listed, model))
 
 
+def test_a_step_may_take_its_batch_apart_though_an_idle_rank_repeats_one(rows, tmp_path):
+    popping = """
+    def build_collate(options, data, split): return lambda samples: dict(enumerate(torch.utils.data.default_collate(samples)))
+    def step(model, batch): return rows.step(model, [batch.pop(0), batch.pop(1)])
+"""
+    rows(STREAM + popping).run(2, max_steps=99).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(rows(name="listed")).state_dict())
+
+
 def test_an_endless_stream_that_draws_at_random_gives_one_result(rows, tmp_path):
     task = rows(
         """
@@ -161,7 +170,7 @@ def test_real_streaming_libraries_lose_and_double_no_sample(rows, tmp_path, name
     ids=["unseeded", "used up", "lanes alike", "weights"],
 )
 def test_a_stream_that_would_lose_or_double_samples_is_refused(rows, tmp_path, source, message):
-    assert message in rows(source).run(max_steps=5).failed() and not (tmp_path / "run").exists()
+    assert message in rows(source).run(max_steps=5).failed() and not (tmp_path / "run" / "last.pt").exists()
 
 
 def test_a_loader_lends_its_dataset_and_collate_function_and_says_what_it_does_not(rows, tmp_path):

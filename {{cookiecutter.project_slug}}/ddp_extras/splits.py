@@ -1,0 +1,256 @@
+"""Extend train.py's splits: loaders, streams, sizes, weights, packed graphs, and errors that name a sample."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from ddp_extras import UserError, advice, graphs, loaders, orders, scanning, sizes, streams
+from ddp_extras.indices import chosen_rows, read_rows, under_subsets
+from ddp_extras.workers import for_transport
+
+TrainsSplit: Any = object  # `new_split` puts train.py's own class here, since an extra does not import train.py
+
+
+def extend_splits(
+    splits: dict[str, Any],
+    task: Any,
+    data: dict[str, Any],
+    config: Any,
+    stored: dict[str, Any],
+    graph_collate: Any,
+    all_gather: Any,
+    seed_everything: Any,
+    job: Any,
+) -> dict[str, Any]:
+    """Replace the splits. Return what checkpoints must remember, which comes back as `stored`. Every rank calls this."""
+    batching = {"plain_order": stored.get("plain_order", False), "lane_size": stored.get("lane_size")}
+    for name, plain in list(splits.items()):
+        source = data[name] if name in data else data["validation"]
+        split = splits[name] = extended(name, source, plain, job)
+        vars(split).update(config=config, batching=batching, seed_everything=seed_everything)
+        seed_everything(config.seed, "scan", name)
+        if task.sample_sizes and (given := task.sample_sizes(data, name)) is not None:
+            split.sizes, split.is_padded = one_for_each_sample(split, "sizes", given), True
+        if name == "train" and task.sample_weights:
+            split.weights = one_for_each_sample(split, "weights", task.sample_weights(data))
+        if streams.is_stream(split.dataset):
+            split.collate = split.collate or partial(graphs.collate_unscanned, graph_collate=graph_collate, known={})
+            streams.check_stream(
+                split, config.batch_size, config.micro_batch_size or max(3, -(-config.batch_size // 8))
+            )
+    batching |= extend_for_graphs(splits, config, stored, graph_collate, all_gather, job)
+    for split in splits.values():
+        split.cut_by_size = choose_cut(split, config, job, keeps_order=bool(task.batch_loss))
+    if "train" in splits:
+        check_training(splits["train"], data["train"], config)
+        splits["train"].has_lanes = any(streams.has_lanes(split.dataset) for split in splits.values())
+    if task.metrics and task.sample_sizes:
+        task.metrics = partial(sizes.metrics_in_order, task.metrics, splits)
+    return batching
+
+
+def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
+    """What can be known of a split without reading a sample."""
+    collate, pyg_options = plain.collate, {}
+    if isinstance(source, DataLoader):
+        say(job, f"{name}: {loaders.WHAT_IS_USED}")
+        tasks_collate = None if collate is source.collate_fn else collate
+        source, collate, pyg_options = loaders.take_apart(name, source)
+        collate = tasks_collate or collate
+    split = new_split(StreamSplit if streams.is_stream(source) else IndexedSplit, type(plain))
+    vars(split).update(vars(plain), name=name, job=job, dataset=source, collate=collate, pyg_options=pyg_options)
+    if streams.is_stream(source):
+        return split
+    if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
+        raise UserError(
+            f"The {name} data is a {type(source).__name__}, which cannot be indexed or opened anew. Return a list, a "
+            "dataset with __len__ and __getitem__, an IterableDataset, or a function (lane, lanes, epoch)."
+        )
+    if len(source) == 0:
+        raise UserError(f"The {name} data is empty. Give it samples{', or leave it out' * (name in ('val', 'test'))}.")
+    base = under_subsets(source)
+    split.in_memory = type(base) in (list, tuple, TensorDataset) or graphs.is_plain_in_memory(base)
+    if collate is None and type(base) is TensorDataset:
+        split.read_whole = partial(read_rows, base, None if base is source else chosen_rows(source))
+    return split
+
+
+def extend_for_graphs(splits: Any, config: Any, stored: Any, graph_collate: Any, all_gather: Any, job: Any) -> Any:
+    """All splits get the types of all. Graphs that are slow to read are not scanned again on resuming."""
+    scans = {}
+    for name, split in splits.items():
+        earlier = None if config.accept_changes else stored.get("scans", {}).get(name)
+        if not split.collate and not split.read_whole:
+            is_known = earlier and len(earlier[1]) == len(split) and "train" in splits
+            scans[name] = earlier if is_known else scanning.scan(split, all_gather)
+    scans = {name: scan for name, scan in scans.items() if scan[0]}
+    types = graphs.merge_types({name: layouts for name, (layouts, _) in scans.items()}, stored.get("graph_types", {}))
+    most_bytes = config.pack_gb * 2**30 if "train" in splits else None  # a copy gains nothing for a single reading
+    for name, (layouts, scanned_sizes) in scans.items():
+        split = splits[name]
+        split.examples = graphs.examples_in(layouts)
+        scanning.batch_as_graphs(split, graph_collate, graphs.types_of_split(types, layouts, name), most_bytes)
+        if split.sizes is None and (name == "train" or config.micro_batch_budget):
+            split.sizes = scanning.sizes_in_memory(split) if split.in_memory else scanned_sizes
+        say(job, f"{name}: {len(split)} graphs, {'packed' if split.read_whole else 'read one by one'}")
+    return {"graph_types": types, "scans": {name: scans[name] for name in scans if not splits[name].in_memory}}
+
+
+def choose_cut(split: Any, config: Any, job: Any, keeps_order: bool) -> Any:
+    """A function (most, samples) that makes a batch's micro-batches, or None for equal parts in the given order."""
+    budget, trains = config.micro_batch_budget or math.inf, split.name == "train"
+    if split.sizes is None:
+        return None
+    if split.is_padded and not keeps_order:
+        pass_cost = sizes.CPU_PASS_COST if job.device.type == "cpu" else sizes.ACCELERATOR_PASS_COST
+        cut = partial(sizes.cut_padded, pass_cost=pass_cost) if trains else sizes.cut_largest_first
+        return partial(cut, split.sizes, budget)
+    if trains and not keeps_order and not split.batching["plain_order"]:  # a run's random numbers depend on its parts
+        return partial(sizes.cut_balanced, split.sizes, budget)
+    return partial(sizes.cut_in_order, split.sizes, budget, split.is_padded) if config.micro_batch_budget else None
+
+
+def one_for_each_sample(split: Any, what: str, values: Any) -> Tensor:
+    if streams.is_stream(split.dataset):
+        raise UserError(f"The {split.name} data is a stream, whose samples have no numbers. Remove sample_{what}.")
+    numbers = torch.as_tensor(values, dtype=torch.float64)
+    if numbers.shape != (len(split),) or numbers.min() < 0 or not 0 < numbers.sum() < math.inf:
+        raise UserError(f"sample_{what} must return {len(split)} finite {what}, none negative and not all zero.")
+    return numbers
+
+
+def check_training(split: Any, source: Any, config: Any) -> None:
+    if config.micro_batch_budget and split.sizes is None:
+        raise UserError("--micro-batch-budget needs the samples' sizes. Give the task sample_sizes(data, split).")
+    if config.shuffle and loaders.is_pyg_loader(source, "TemporalDataLoader"):
+        raise UserError("The train data is events in time order, which shuffling would lose. Pass --no-shuffle.")
+    if config.drop_last and 0 < len(split) < config.batch_size:
+        raise UserError(f"--drop-last leaves none of the {len(split)} samples. Pass a smaller --batch-size.")
+    if not len(split) and not config.max_steps:
+        raise UserError("The train stream has no length, so the schedule has no end. Pass --max-steps.")
+    if not len(split) and config.schedule == "step":
+        raise UserError("--schedule step counts epochs, and the train stream has no length. Choose another schedule.")
+
+
+def say(job: Any, text: str) -> None:
+    if job.rank == 0:
+        print(text, flush=True)
+
+
+@cache
+def joined_class(ours: type, trains: type) -> type:
+    return type(ours.__name__, (ours, trains), {})
+
+
+def new_split(ours: type, trains: type) -> Any:
+    return object.__new__(joined_class(ours, trains))
+
+
+class ExtendedSplit(TrainsSplit):
+    in_memory = False  # so reading it opens no file
+    read_whole: Any = None  # from sample numbers to a batch, with no call for each sample
+    weights: Tensor | None = None
+    sizes: Tensor | None = None
+    is_padded = False  # a micro-batch costs its largest size for each sample, and not the sum of the sizes
+    cut_by_size: Any = None
+
+    def __reduce__(self) -> Any:
+        """For loader workers that are not forked. They need no job, which cannot be pickled."""
+        return new_split, type(self).__bases__, vars(self) | {"job": None}
+
+    def cut(self, most: int, samples: Any) -> Any:
+        return self.cut_by_size(most, samples) if self.cut_by_size else super().cut(most, samples)
+
+    def name_idle_ranks(self, config: Any) -> None:
+        parts = math.ceil(min(config.batch_size, len(self) or math.inf) / config.micro_batch_size)
+        if parts < self.job.size:
+            say(
+                self.job,
+                f"A step has {parts} micro-batch(es), so {self.job.size - parts} rank(s) will never have work.",
+            )
+
+
+class IndexedSplit(ExtendedSplit):
+    hands_over_errors = False  # in place of a batch that cannot be read, so that its step can be skipped
+
+    def read(self, samples: Sequence[int]) -> Any:
+        if self.read_whole:
+            return self.read_whole(samples)
+        return (self.collate or default_collate)(self.samples(list(samples)))
+
+    def samples(self, numbers: list[int]) -> list[Any]:
+        at_once = getattr(self.dataset, "__getitems__", None)
+        return at_once(numbers) if at_once else [self.dataset[number] for number in numbers]
+
+    def fetch(self, micro: Any) -> Any:
+        if not self.read_whole:  # it uses no random numbers, and seeding takes as long as it does
+            self.seed_everything(self.seed, "fetch", micro.step, micro.number)
+        try:
+            return for_transport(self.read(micro.samples))
+        except Exception as error:
+            culprits = [number for number in micro.samples if self.is_unreadable(number)] or micro.samples
+            named = ", ".join(map(str, culprits[:5])) + (f" and {len(culprits) - 5} more" if culprits[5:] else "")
+            message = f"{advice.explain_error(error).rstrip()}\nThat was in reading {self.name} sample {named}."
+        if self.hands_over_errors:
+            return UserError(message)
+        raise UserError(f"{message} Fix or remove it; a run then resumes with --accept-changes.")
+
+    def is_unreadable(self, number: int) -> bool:
+        with suppress(Exception):
+            self.samples([number])
+            return False
+        return True
+
+    def order(self, epoch: int, shuffle: bool) -> Any:
+        is_long = len(self) > orders.LONGEST_LISTED_ORDER and not self.batching["plain_order"]
+        if self.weights is None and not is_long:
+            return super().order(epoch, shuffle)
+        self.seed_everything(self.seed, "order", epoch)
+        if self.weights is not None:
+            return orders.weighted_order(self.weights, torch.default_generator)
+        return orders.LongOrder(len(self), torch.default_generator if shuffle else None)
+
+    def training_loader(self, config: Any) -> Any:
+        self.name_idle_ranks(config)
+        return super().training_loader(config)
+
+    def preview(self, most: int, size: int, *first: Any) -> Iterator[Any]:
+        """It leaves out what cannot be read, since the step that needs such a sample will name it."""
+        tolerant = copy.copy(self)
+        tolerant.hands_over_errors, tolerant.workers = True, 0 if self.in_memory else min(1, self.workers)
+        if self.config.drop_last and self.name == "train":  # the model may need whole micro-batches
+            most = min(most, len(self)) // size * size or most
+        micro_batches = super(IndexedSplit, tolerant).preview(most, size, *first)
+        return (micro for micro in micro_batches if not isinstance(micro.batch, UserError))
+
+
+class StreamSplit(ExtendedSplit):
+    def __len__(self) -> int:
+        with suppress(TypeError):
+            return len(self.dataset)
+        return 0
+
+    def training_loader(self, config: Any) -> Any:
+        before, self.batching["lane_size"] = self.batching["lane_size"], config.micro_batch_size
+        if streams.has_lanes(self.dataset) and before not in (None, config.micro_batch_size):
+            raise UserError(f"The stream's lanes were made for --micro-batch-size {before}, so this run must keep it.")
+        self.name_idle_ranks(config)
+        reader = streams.Reader(self, config.batch_size, config.micro_batch_size, drop_last=config.drop_last)
+        return streams.StreamLoader(reader, self.job)
+
+    def evaluation_loader(self, config: Any, in_batches: bool = False) -> Any:
+        steps = streams.StreamLoader(streams.Reader(self, config.batch_size, config.micro_batch_size), self.job)
+        return ([micro] for micro_batches in steps for micro in micro_batches)
+
+    def preview(self, most: int, size: int, *first: Any) -> Iterator[Any]:
+        batch_size = min(most, self.config.batch_size)
+        return iter(streams.read_start(streams.Reader(self, batch_size, size), steps=min(4, most // batch_size)))
