@@ -10,7 +10,6 @@ from ddp_extras/ where they are needed. `distributed`, `warm_up` and `GraphColla
 from __future__ import annotations
 
 import copy
-import fcntl
 import gc
 import hashlib
 import importlib.util
@@ -52,12 +51,13 @@ from tqdm import tqdm
 HAS_EXTRAS = importlib.util.find_spec("ddp_extras") is not None and torch.__version__ >= "2.6.0.dev0"
 RareSettings: Any = object
 if HAS_EXTRAS:  # rare settings, more checks, clearer errors and older checkpoints
-    from ddp_extras import RareSettings, adapting, advice, changes, history, lifeline, task_checks
+    from ddp_extras import RareSettings, adapting, advice, changes, history, lifeline, settings_checks, task_checks
 COPY_EXTRAS = "copy ddp_extras/ beside train.py. It needs torch 2.6 or newer."
+FORMAT = 3  # of checkpoints
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # BatchNorm's, which each rank keeps for itself
 Row = dict[str, Any]
 
 # ---- The task. Overwrite it here, or write task.py beside this file, or pass --task FILE.
-
 if not {"load_data", "build_model", "step"} & globals().keys():  # yours are used, wherever you paste or import them
 
     def load_data(options: Any) -> dict[str, Any]:
@@ -76,8 +76,6 @@ if not {"load_data", "build_model", "step"} & globals().keys():  # yours are use
 
 
 # ---- The settings. Each field is a flag and a key of config.yaml, and its comment is its help.
-
-
 @dataclass(frozen=True)
 class Config(RareSettings):
     # Files
@@ -87,7 +85,6 @@ class Config(RareSettings):
     # Length and batches
     epochs: int | None = None  # passes over the training data (10, or as many as --max-steps needs)
     max_steps: int | None = None  # end after this many steps, if that comes first
-    max_hours: float | None = None  # save and stop after this long, to be resumed
     batch_size: int = 64  # samples per optimizer step, over all ranks
     micro_batch_size: int | None = None  # samples per forward pass (the batch size / ranks)
     shuffle: bool = True  # a new order each epoch
@@ -97,7 +94,6 @@ class Config(RareSettings):
     lr: float = 1e-3  # peak learning rate
     momentum: float = 0.0  # for sgd
     weight_decay: float = 0.0  # as the optimizer applies it
-    weight_decay_on: Literal["all", "matrices"] = "all"  # matrices leaves out norms and biases
     clip_norm: float | None = None  # largest norm of the whole gradient
     schedule: Literal["cosine", "linear", "wsd", "constant", "step", "plateau"] = "cosine"  # after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises to --lr
@@ -115,7 +111,6 @@ class Config(RareSettings):
     seed: int = 0  # of all random numbers
     deterministic: bool = False  # the same bits on any number of processes, at some cost in speed
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the forward pass
-    compile: bool = False  # torch.compile the training step
     device: str = "auto"  # auto, or a device type such as cpu or cuda
     workers: int = 0  # loader processes per rank
     timeout: float = 300.0  # seconds that a step may take before the run gives up
@@ -125,37 +120,35 @@ MAY_CHANGE_ON_RESUME = """init_partial accept_changes epochs max_steps max_hours
     skip_bad_steps log_every checkpoint_every checkpoint_seconds keep save_trained_only allow_local compile""".split()
 OF_THE_MACHINE = ("device", "workers", "pack_gb", "timeout")  # these may differ between ranks too
 
+
 # ---- The loop. It runs on every rank.
-
-
-def main(argv: Sequence[str] | None = None) -> Row:
-    """Train, and return the best row of the log, with the test scores and the run's folder."""
+def main(argv: Sequence[str] | None = None) -> Row:  # the best row of the log, with the test scores and out_dir
     task, config, options = read_settings(sys.argv[1:] if argv is None else argv)
     # The launcher starts this file once for each rank, and sets RANK, WORLD_SIZE and LOCAL_RANK. Never spawn here too.
     with distributed(config.device, config.timeout) as device:
         return train(task, config, options, device)
 
 
-def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
+def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:  # noqa: C901, PLR0912, PLR0915
     new = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    new = on_rank_zero(history.keep_over_restarts, new, config, options) if HAS_EXTRAS else broadcast(new)
+    new = on_rank_zero(adapting.claim_folder, new, config, options, job) if HAS_EXTRAS else broadcast(new)
     folder = RunFolder(config.out_dir or Path(new).absolute())
     saved = on_rank_zero(folder.open)  # the checkpoint to resume; empty in a new run
     data = load_on_every_rank(task.prepare_data, task.load_data, options, config.seed)
     spec = task.describe(data) if task.describe else {}
     splits, batching = open_splits(task, data, options, config, saved.get("batching", {}))
     config, lengths = choose_lengths(replace(config, out_dir=folder.path), splits["train"], saved)
-    loader = splits["train"].training_loader(config)
     context = Context(options, spec, data, folder.path, lengths["total_steps"])
 
     seed_everything(config.seed, "model")
     model = task.build_model(options, spec).to(device)
-    enter_training_mode(model)
+    frozen_parts = nn.ModuleList(meant_for_evaluation(model))
+    model.train()  # pretrained models come in evaluation mode, and need their dropout
+    frozen_parts.eval()
     objective = Objective(model, task.step, device, config.precision, config.seed)
     # Lazy layers get their shapes from a few forward passes. DDP and the optimizer need those shapes.
     header = {"unreached": warm_up_on_splits(objective, splits, config.micro_batch_size, context)} | lengths
-    objective.step = torch.compile(task.step) if config.compile else task.step
-    if HAS_EXTRAS:  # --init-from, --sync-batchnorm, --tf32 and so on
+    if HAS_EXTRAS:  # --init-from, --sync-batchnorm, --compile and so on
         header |= adapting.adapt_model(objective, config, job, on_rank_zero, is_new_run=not saved)
     if task.batch_loss:
         from ddp_extras.batch_loss import WholeBatchLoss
@@ -191,6 +184,7 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
         here = replace(context, split=split, step=progress.step, epoch=progress.latest_epoch(), model=scored)
         return evaluate(task, objective, splits[split], config, here) if split in splits else {}
 
+    loader = splits["train"].training_loader(config)
     job.seconds_left, context = job.timeout, replace(context, step=-1)
     run.validate_and_save(score)  # a resumed run may have stopped just before its validation
     while not run.is_over():
@@ -269,10 +263,7 @@ def compute_gradients(ddp: Any, micro_batches: list[MicroBatch], context: Contex
 
 def build_optimizers(task: Any, model: nn.Module, settings: Any) -> tuple[list[Any], list[Any]]:
     parameters = list(model.parameters())  # frozen ones too, since they may be unfrozen later
-    groups: list[Row] = [{"params": parameters}]
-    if settings.weight_decay_on == "matrices":
-        norms_and_biases = {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0}
-        groups = [{"params": [p for p in parameters if p.dim() >= 2]}, norms_and_biases]
+    groups = adapting.decay_groups(parameters, settings) if HAS_EXTRAS else parameters  # for --weight-decay-on
     if task.build_optimizer:
         built = task.build_optimizer(model, settings)
     elif settings.optimizer == "sgd":
@@ -287,8 +278,6 @@ def build_optimizers(task: Any, model: nn.Module, settings: Any) -> tuple[list[A
 
 
 def build_schedulers(task: Any, optimizer: Any, settings: Any) -> list[Any]:
-    """They count optimizer steps, of which a run has equally many on any number of ranks."""
-
     def lr_factor(step: int) -> float:
         floor, warmup = settings.min_lr / (settings.lr or 1), settings.warmup_steps
         left = max(0, settings.total_steps - step) / max(1, settings.total_steps - warmup)
@@ -305,12 +294,9 @@ def build_schedulers(task: Any, optimizer: Any, settings: Any) -> list[Any]:
 
 
 # ---- Forward passes, and what they return
-
-
+# Where the run stands. A function of the task gets it by naming a last parameter `context`.
 @dataclass(frozen=True)
 class Context:
-    """Where the run stands. A function of the task gets it by naming a last parameter `context`."""
-
     options: Any = None
     spec: Any = None  # what the task's describe returned
     data: Any = None  # what load_data returned
@@ -325,15 +311,13 @@ class Context:
     is_repeat: bool = False
 
 
+# What DDP wraps. DDP must see every forward pass, so the task's step runs inside this module.
 class Objective(nn.Module):
-    """What DDP wraps. DDP must see every forward pass, so the task's step runs inside this module."""
-
-    no_sync = nullcontext  # one process does without DDP
-
     def __init__(self, model: nn.Module, step: Any, device: torch.device, precision: str, seed: int) -> None:
         super().__init__()
         self.model, self.step, self.device, self.seed = model, step, device, seed
         self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision)
+        self.no_sync = nullcontext  # one process does without DDP
         self.batch_loss: Any = None
         self.trained: list[Any] = []  # the parameters that DDP reduces
         self.clipped: Any = self.trained
@@ -347,15 +331,13 @@ class Objective(nn.Module):
             return self.step(self.model if context.model is None else context.model, batch, context=context)
 
     def forward(self, outputs_of: Callable[..., Row], micro: MicroBatch, context: Context, sums: Sums) -> Tensor:
-        """Return the sum of the items' losses, and add what is logged to `sums`."""
         own = sums_of(outputs_of(micro, context), micro.size)
         sums.add({} if micro.is_repeat else own)
         return own["loss"][0] * (0 if micro.is_repeat else 1)
 
 
+# Totals and counts. Unlike means, they can be added over micro-batches, steps and ranks.
 class Sums(dict[str, tuple[Any, Any]]):
-    """Totals and counts. Unlike means, they can be added over micro-batches, steps and ranks."""
-
     def add(self, more: Row, prefix: str = "") -> None:
         for name, (total, count) in more.items():
             so_far = self.get(prefix + name, (0, 0))
@@ -376,7 +358,7 @@ def widen(x: Any) -> Any:
     return x.detach().to(torch.float32 if x.is_mps else torch.float64) if torch.is_tensor(x) else x
 
 
-def sums_of(outputs: Row, samples: int) -> Sums:
+def sums_of(outputs: Row, samples: int) -> Row:
     """The total and the count of the loss, and of each value to log. A single number stands for a mean."""
     is_mean = "loss" in outputs and outputs["loss"].dim() == 0
     if is_mean and "count" not in outputs:
@@ -412,29 +394,27 @@ def evaluate(task: Any, objective: Objective, split: Split, config: Config, cont
     if task.batch_loss:
         scores |= on_rank_zero(objective.batch_loss.scores, parts, context)
     if task.metrics:
-        metrics = partial(task.metrics, join([part[-1] for part in parts]), context=context)
+        metrics = partial(task.metrics, join_outputs([part[-1] for part in parts]), context=context)
         scores |= on_rank_zero(lambda: {name: x if isinstance(x, str) else float(x) for name, x in metrics().items()})
     for module, training in modes.items():
         module.train(training)
     return {f"{context.split}/{name}": value for name, value in scores.items()}
 
 
-def join(parts: list[Row]) -> Row:
-    """The outputs of many micro-batches as those of one. Tensors whose widths differ are left out."""
+def join_outputs(parts: list[Row]) -> Row:
     joined: Row = {}
     for name in dict.fromkeys(chain(*parts)):
         values = [part[name] for part in parts if name in part]
         if isinstance(values[0], list | tuple):
             joined[name] = list(chain(*values))
-        elif len({torch.as_tensor(value).shape[1:] for value in values}) == 1:
+        elif len({torch.as_tensor(value).shape[1:] for value in values}) == 1:  # else their widths differ
             whole = torch.cat([torch.atleast_1d(torch.as_tensor(value)) for value in values])
             joined[name] = whole.float() if whole.dtype in (torch.float16, torch.bfloat16) else whole
     return joined
 
 
 def copy_to(device: torch.device, value: Any) -> Any:
-    """A batch or outputs of any shape, on the device. The original, which may be the dataset's own, is left alone."""
-    move = partial(copy_to, device)
+    move = partial(copy_to, device)  # the original may be the dataset's own, so it is left alone
     if torch.is_tensor(value):  # copied even on the CPU, since a tensor from a loader worker keeps a file open
         return value.detach().to(device, non_blocking=device.type == "cuda", copy=device.type == "cpu")
     if hasattr(value, "to"):
@@ -443,14 +423,12 @@ def copy_to(device: torch.device, value: Any) -> Any:
         return type(value)(*map(move, value)) if hasattr(value, "_fields") else type(value)(map(move, value))
     if isinstance(value, Mapping):
         return {key: move(part) for key, part in value.items()}
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{each.name: move(getattr(value, each.name)) for each in fields(value) if each.init})
     return SimpleNamespace(**move(vars(value))) if isinstance(value, SimpleNamespace) else value
 
 
 # ---- Data: from the task's splits to each rank's micro-batches, and the warm-up of lazy layers on them
-
-
 class MicroBatch(NamedTuple):
     step: int
     number: int  # within the batch
@@ -461,9 +439,8 @@ class MicroBatch(NamedTuple):
     batch: Any = None
 
 
+# Yields this rank's micro-batches of each batch. The stock sampler repeats samples to make the ranks even.
 class ExactSampler(torch_data.DistributedSampler):
-    """Yields this rank's micro-batches of each batch. The stock sampler repeats samples to make the ranks even."""
-
     def __init__(self, data: Any, size: int, most: int, shuffle: bool, drop_last: bool = False) -> None:
         super().__init__(data, shuffle=shuffle, seed=data.seed)
         self.split, self.batch_size, self.most = data, size, most
@@ -487,10 +464,9 @@ class ExactSampler(torch_data.DistributedSampler):
             yield micros[self.rank :: ranks]
 
 
+# A DataLoader indexes it with a list of micro-batches, and it fills in their batches.
 @dataclass
-class Split:
-    """A DataLoader indexes it with a list of micro-batches, and it fills in their batches."""
-
+class Split(torch_data.Dataset[Any]):
     dataset: Any
     collate: Any
     seed: int
@@ -532,11 +508,10 @@ class Split:
         sampler = ExactSampler(self, config.batch_size if in_batches else len(self), config.micro_batch_size, False)
         return self.load([[micro] for micro in chain.from_iterable(sampler)])
 
-    def preview(self, most: int, size: int) -> Iterator[MicroBatch]:
-        """Evenly spread samples, the same on every rank."""
+    def preview(self, most: int, size: int, first: Sequence[int] = ()) -> Iterator[MicroBatch]:
         count = min(most, len(self))
         parts = Split.cut(self, size, [number * len(self) // count for number in range(count)])
-        parts[0] = list(dict.fromkeys([*self.examples, *parts[0]]))
+        parts[0] = list(dict.fromkeys([*first, *parts[0]]))
         return chain.from_iterable(self.load([[MicroBatch(-1, 0, part, len(part), len(part))] for part in parts]))
 
 
@@ -557,13 +532,13 @@ def open_splits(task: Any, data: Row, options: Any, config: Config, stored: Row)
         dataset, collate = data[name], task.build_collate(options, data, name) if task.build_collate else None
         sampler = getattr(getattr(dataset, "batch_sampler", None), "sampler", None)
         if type(dataset) is torch_data.DataLoader and type(sampler).__name__ in ("RandomSampler", "SequentialSampler"):
-            dataset, collate = dataset.dataset, collate or dataset.collate_fn
+            dataset, collate = dataset.dataset, collate or data[name].collate_fn
         splits[name.replace("validation", "val")] = Split(dataset, collate, config.seed, config.workers)
     streams = [s for s in splits.values() if isinstance(s.dataset, torch_data.DataLoader | torch_data.IterableDataset)]
     if HAS_EXTRAS or streams or task.sample_weights or task.sample_sizes:
         from ddp_extras.splits import extend_splits
 
-        return splits, extend_splits(splits, task, data, config, stored, GraphCollate, all_gather, seed_everything)
+        return splits, extend_splits(splits, task, data, config, stored, GraphCollate, all_gather, seed_everything, job)
     lists = {name: replace(split, collate=list) for name, split in splits.items() if not split.collate}
     if "train" in lists and hasattr(next(lists["train"].preview(1, 1)).batch[0], "edge_stores"):
         collate = GraphCollate(chain.from_iterable(m.batch for s in lists.values() for m in s.preview(len(s), 8)))
@@ -621,7 +596,7 @@ class GraphCollate:
             if key is not None:
                 store = padded.get_edge_store(*key) if isinstance(key, tuple) else padded.get_node_store(key)
             store.update(own.get(key, {}))
-            filled = [name for name in store if self.has_content(store[name])]
+            filled = [name for name in store if self.has_content(store[name]) and (name != "num_nodes" or store[name])]
             for name in (name for name in empty if name not in filled):
                 if not filled or (name.startswith("edge_") and "edge_index" not in filled):
                     store[name] = empty[name]
@@ -629,12 +604,10 @@ class GraphCollate:
                 store.num_nodes = store.num_nodes
         return padded
 
-    @staticmethod
-    def has_content(value: Any) -> bool:
-        return bool(value.numel() if torch.is_tensor(value) else len(value) if hasattr(value, "__len__") else value)
+    def has_content(self, value: Any) -> bool:
+        return bool(value.numel() if torch.is_tensor(value) else len(value) if hasattr(value, "__len__") else True)
 
-    @staticmethod
-    def emptied(value: Any, joined_dim: int | None) -> Any:
+    def emptied(self, value: Any, joined_dim: int | None) -> Any:
         if not torch.is_tensor(value) or value.layout is not torch.strided:
             return 0 if isinstance(value, int | float) else []
         shape = list(value.shape)
@@ -644,7 +617,7 @@ class GraphCollate:
 
 
 @torch.no_grad()
-def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[Any]) -> list[str]:
+def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[Any]) -> list[str]:  # noqa: C901
     """Call forward(batch) until no tensor is lazy. Freeze the layers that no batch reaches, and name their tensors."""
 
     def lazy_names() -> list[str]:
@@ -675,7 +648,8 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
         tensor.data = value.to(tensor.device)
     for layer, training in modes.items():
         layer.training = training
-    unreached = lazy_names()
+    if unreached := lazy_names():
+        say(f"No batch reached these lazy tensors, so their layers are frozen: {', '.join(unreached)}")
     for name in {name.rpartition(".")[0] for name in unreached}:
         layer = model.get_submodule(name)
         for tensor in own_tensors(layer):
@@ -686,12 +660,11 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
     return unreached
 
 
+# Every rank sees the same batches, and a layer's first weights depend on the seed and its name alone.
 def warm_up_on_splits(objective: Objective, splits: Row, size: Any, context: Context) -> list[str]:
-    """Every rank sees the same batches, and a layer's first weights depend on the seed and its name alone."""
-
     def batches() -> Iterator[tuple[MicroBatch, Context]]:
         for name, split in splits.items():
-            yield from ((micro, replace(context, split=name)) for micro in split.preview(2048, size))
+            yield from ((micro, replace(context, split=name)) for micro in split.preview(2048, size, split.examples))
             objective.model.eval()  # for the splits after train
 
     with ExitStack() as hooks:
@@ -699,31 +672,21 @@ def warm_up_on_splits(objective: Objective, splits: Row, size: Any, context: Con
             if any(map(is_lazy, chain(layer.parameters(), layer.buffers()))):
                 seed_layer = partial(lambda name, *_: seed_everything(objective.seed, "layer", name), name)
                 hooks.enter_context(layer.register_forward_pre_hook(seed_layer, prepend=True))
-        unreached = warm_up(objective.model, lambda batch: objective.outputs(*batch), batches())
-    job.seconds_left = math.inf
-    if unreached:
-        say(f"No batch reached these lazy tensors, so their layers are frozen: {', '.join(unreached)}")
-    return unreached
+        hooks.callback(setattr, job, "seconds_left", math.inf)  # what follows may rightly be slow
+        return warm_up(objective.model, lambda batch: objective.outputs(*batch), batches())
 
 
-def enter_training_mode(module: nn.Module) -> None:
-    """Pretrained models come in evaluation mode, and need their dropout. But what was put in it on purpose stays."""
-    came_training, module.training = module.training, True
+def meant_for_evaluation(module: nn.Module) -> Iterator[nn.Module]:  # the parts that build_model put there on purpose
     for child in module.children():
         is_frozen = bool(child.state_dict(keep_vars=True)) and not any(p.requires_grad for p in child.parameters())
-        is_singled_out = came_training and re.search("BatchNorm|InstanceNorm|Dropout", type(child).__name__)
-        if child.training or not (is_frozen or is_singled_out):
-            enter_training_mode(child)
+        is_singled_out = module.training and re.search("BatchNorm|InstanceNorm|Dropout", type(child).__name__)
+        yield from [child] if not child.training and (is_frozen or is_singled_out) else meant_for_evaluation(child)
 
 
 # ---- What DDP assumes, and never checks
-
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # BatchNorm's, which each rank keeps for itself
-
-
 def agreed_facts(settings: Row, splits: Row, spec: Any, model: nn.Module, optimizers: list[Any]) -> Row:
     """What must be equal on all ranks, and when a run resumes. Tensors are matched by position, so order matters."""
-    facts = {name: str(x) for name, x in settings.items() if not isinstance(x, Path) and name not in OF_THE_MACHINE}
+    facts: Row = {key: str(x) for key, x in settings.items() if not isinstance(x, Path) and key not in OF_THE_MACHINE}
     facts |= digests("spec", spec) | {"splits": list(splits)}
     for name, split in splits.items():
         first, second = (digests(f"{name} data", [micro.batch for micro in split.preview(32, 32)]) for _ in range(2))
@@ -743,13 +706,14 @@ def agreed_facts(settings: Row, splits: Row, spec: Any, model: nn.Module, optimi
 
 def digests(name: str, value: Any, depth: int = 6) -> Row:
     """A number for each tensor and text within the value. Floats are summed, not hashed: their last bits may vary."""
+    value = torch.tensor(value.copy()) if type(value).__name__ == "ndarray" and value.dtype.kind in "biuf" else value
     if torch.is_tensor(value) and value.layout is torch.strided:
         values = (100 * value.flatten().real.double()).asinh().nan_to_num(1, 2, 3).cpu()  # or large ones hide the rest
         return {name: float(values @ torch.arange(1, len(values) + 1).double().sin() / (1 + values.norm()))}
     value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-    parts = dict(value.to_dict() if hasattr(value, "edge_stores") else value) if hasattr(value, "keys") else {}
+    value = value.to_dict() if hasattr(value, "edge_stores") else value
     found = {name: seed_for(value)} if type(value) in (str, int) else {}
-    for key, part in parts.items() if depth else ():
+    for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items() if depth else ():
         found |= digests(f"{name}[{key!r}]", part, depth - 1)
     return found
 
@@ -778,10 +742,6 @@ def check_replicas(model: nn.Module, finite_names: list[str]) -> None:
 
 
 # ---- The run: its progress, log and checkpoints
-
-FORMAT = 3  # of checkpoints
-
-
 @dataclass
 class Progress:
     step: int = 0
@@ -792,7 +752,6 @@ class Progress:
     best: float | None = None
     validations_since_best: int = 0
     items_per_sample: float = 0.0  # in the run's first micro-batch
-    bad_steps: int = 0
     sums: Sums = field(default_factory=Sums)  # this rank's, since the last row of the log
     rows: list[Row] = field(default_factory=list)  # the log's newest
     log_size: int = 0  # the bytes of metrics.jsonl before them
@@ -801,9 +760,8 @@ class Progress:
         return self.epoch - (self.step_in_epoch == 0)
 
 
+# Owns the progress, and validates, logs and saves when that is due. Every rank calls its methods.
 class Run:
-    """Owns the progress, and validates, logs and saves when that is due. Every rank calls its methods."""
-
     def __init__(self, config: Config, folder: RunFolder, model: nn.Module, state: Row, header: Row) -> None:
         self.config, self.folder, self.model, self.header, self.progress = config, folder, model, header, Progress()
         self.parts: Row = {}
@@ -840,10 +798,8 @@ class Run:
         on_rank_zero(self.folder.save, name, checkpoint | {"format": FORMAT})
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
 
-    def requests(self) -> list[bool]:
-        """Whether this rank wants to stop, and whether it wants to save."""
-        is_out_of_time = time.monotonic() - job.started > 3600 * (self.config.max_hours or math.inf)
-        return [job.is_signalled or is_out_of_time, time.monotonic() - self.saved_at > self.config.checkpoint_seconds]
+    def requests(self) -> list[bool]:  # this rank's: to stop, and to save
+        return [job.is_signalled, time.monotonic() - self.saved_at > self.config.checkpoint_seconds]
 
     def is_usable(self, result: Any, grad_norm: Tensor) -> bool:
         """Note the step's scores, and return whether the optimizer may step. Only here is the device waited for."""
@@ -853,9 +809,10 @@ class Run:
         if not is_finite and not (scaler.is_enabled() and scaler.get_scale() >= 2**-8):  # fp16 tries a lower scale
             raise UserError(f"The loss or gradient is not finite in step {self.progress.step + 1}. Try a lower --lr.")
         self.progress.sums.add(result.sums if math.isfinite(loss) else {}, "train/")
-        self.progress.sums.add({"train/grad_norm": (norm, 1)} if is_finite and items else {})
-        self.progress.sums.add({"train/skipped": (not is_finite, 1)} if scaler.is_enabled() else {})
-        self.progress.sums["train/lr"] = (0, 0) if lr is None or job.rank else (float(lr), 1)
+        if job.rank == 0:  # these are the same on every rank
+            self.progress.sums.add({"train/grad_norm": (norm, 1)} if is_finite and items else {})
+            self.progress.sums.add({"train/skipped": (not is_finite, 1)} if scaler.is_enabled() else {})
+            self.progress.sums["train/lr"] = (0, 0) if lr is None else (float(lr), 1)
         return is_finite and items > 0
 
     def is_over(self) -> bool:
@@ -877,7 +834,7 @@ class Run:
             check_replicas(self.model, self.finite_names)
         if self.must_stop:
             raise InterruptedError(f"Stopped and saved at step {step}. To resume, add --out-dir {self.folder.path}")
-        if validates and self.is_best(self.log(score("val"))):
+        if validates and self.note_validation(self.log(score("val"))):
             self.save("best.pt")
         if validates and is_regular and self.is_over():  # an irregular validation leaves no trace in an extended run
             self.save("last.pt")
@@ -885,7 +842,6 @@ class Run:
             self.log({})
 
     def log(self, scores: Row) -> Row:
-        """Add a row: these scores, and the means since the last row. Rank 0 prints it, and writes metrics.jsonl."""
         progress = self.progress
         row = progress.rows.pop() if progress.logged_step == progress.step else {}
         row |= {"epoch": progress.latest_epoch() + 1, "step": progress.step} | progress.sums.means() | scores
@@ -893,12 +849,11 @@ class Run:
         progress.rows, progress.sums, progress.logged_step = [row], Sums(), progress.step
         return row
 
-    def is_best(self, row: Row) -> bool:
-        """Note a validation, and return whether it is the best so far. With no validation split, the latest is."""
+    def note_validation(self, row: Row) -> bool:  # whether it is the best so far
         progress, name = self.progress, self.config.best_by
         progress.validated_step = progress.step
         if name.startswith("val/") and "val" not in self.header["facts"]["splits"]:
-            return True
+            return True  # with nothing to validate on, the latest weights are the best
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
             advice = f"Fix that, or choose one of {[key for key in row if '/' in key]}; resume with --accept-changes."
             raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so no weights are the best. {advice}")
@@ -921,19 +876,13 @@ class Run:
         return row | scores | {"out_dir": self.folder.path}
 
 
+# Only rank 0 calls these methods, so the other nodes need not see the folder.
 @dataclass
 class RunFolder:
-    """Only rank 0 calls these methods, so the other nodes need not see the folder."""
-
     path: Path
 
     def open(self) -> Row:
         self.path.mkdir(parents=True, exist_ok=True)
-        try:  # the system releases the lock, however the job ends
-            fcntl.lockf(job.cleanup.enter_context((self.path / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if isinstance(error, BlockingIOError):  # some file systems have no locks
-                raise UserError(f"Another job is running in {self.path}. End it, or pass another --out-dir.") from None
         found = [name for name in ("last.pt", "best.pt", "config.yaml", "metrics.jsonl") if (self.path / name).exists()]
         if found and "last.pt" not in found:
             raise UserError(f"A fresh start would overwrite {found[0]} in {self.path}. Pass another --out-dir.")
@@ -964,10 +913,8 @@ class RunFolder:
 
 
 # ---- Launching: from a launcher's variables to a process group that cannot hang in silence
-
-# The variables for the rank and the number of ranks; in this order, because torchrun and mpirun inherit Slurm's.
 LAUNCHERS = {"RANK": "WORLD_SIZE", "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE", "PMI_RANK": "PMI_SIZE"}
-LAUNCHERS["SLURM_PROCID"] = "SLURM_STEP_NUM_TASKS"  # not SLURM_NTASKS, which sbatch sets for its one process too
+LAUNCHERS["SLURM_PROCID"] = "SLURM_STEP_NUM_TASKS"  # last, since torchrun and mpirun inherit Slurm's variables
 job = SimpleNamespace(rank=0, local_rank=0, size=1, device=torch.device("cpu"), timeout=math.inf)  # see `distributed`
 
 
@@ -1002,9 +949,8 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
             raise
 
 
+# Schedulers give notice with a signal. Only note it, so that all ranks stop and save after the same step.
 def catch_stop_signals() -> None:
-    """Schedulers give notice with a signal. Only note it, so that all ranks stop and save after the same step."""
-
     def note(*_: Any) -> None:
         job.is_signalled = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends the run at once
@@ -1015,8 +961,7 @@ def catch_stop_signals() -> None:
             os.register_at_fork(after_in_child=restore)  # or a process pool could not end its workers
 
 
-def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:
-    """Return the rank, the number of ranks, and the address and port where they meet."""
+def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:  # rank, size, and where the ranks meet
     name = next((name for name, size_name in LAUNCHERS.items() if name in env and size_name in env), "RANK")
     is_shell = name == "SLURM_PROCID" and "SLURM_PTY_PORT" in env  # `srun --pty bash`, whose other tasks never run this
     if is_shell or env.get(LAUNCHERS[name], "1" if name not in env else "") == "1":
@@ -1059,8 +1004,7 @@ def meet_other_ranks(address: str, port: int) -> dist.Store:
 
 
 def choose_device(wanted: str) -> tuple[torch.device, str]:
-    """Ask torch what there is, and return this rank's device and its backend. ROCm and Hygon DCU answer as cuda."""
-    kind = "cuda" if torch.cuda.is_available() else "cpu"
+    kind = "cuda" if torch.cuda.is_available() else "cpu"  # ROCm and Hygon DCU answer as cuda too
     if hasattr(torch, "accelerator") and torch.accelerator.is_available():
         kind = str(torch.accelerator.current_accelerator())
     backend = dist.Backend.default_device_backend_map.get(kind, "gloo")
@@ -1112,8 +1056,7 @@ def broadcast(value: Any, source: int = 0) -> Any:
     if job.size == 1:
         return value
     buffer = io.BytesIO()
-    if job.rank == source:
-        torch.save(value, buffer)
+    torch.save(value if job.rank == source else None, buffer)
     length = torch.tensor([buffer.tell()])
     dist.broadcast(length, source, job.patient_group)
     buffer.write(bytes(int(length) - buffer.tell()))  # on the other ranks, room for what comes
@@ -1160,7 +1103,6 @@ def seed_everything(*key: object) -> None:
 
 
 # ---- Reading the settings and the task
-
 TASK_FUNCTIONS = """load_data build_model step describe metrics batch_loss before_step prepare_data build_collate
     sample_weights sample_sizes build_optimizer build_scheduler load_inputs predict""".split()
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -1172,17 +1114,19 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
     parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
     add_flags(parser, Config)
     flags = vars(parser.parse_known_args(argv)[0])  # for now, only to find these two files:
-    texts = {path.stem: path for path in map(Path(__file__).with_name, ("task.py", "config.yaml")) if path.exists()}
+    texts: Row = {x.stem: x for x in map(Path(__file__).with_name, ("task.py", "config.yaml")) if x.exists()}
     source = None if stored else convert("config", (texts | flags).get("config"), Path | None)
+    if HAS_EXTRAS:
+        settings_checks.check_files(source, flags)
     # Values stay text, to be converted as flags are. YAML itself reads 1e-3 as text, 010 as 8 and no as false.
     in_file = yaml.load(source.read_bytes() if source else "", yaml.BaseLoader) or {}
     texts |= {name.replace("-", "_"): text for name, text in (stored or in_file).items()} | {"config": source}
     task = load_task(convert("task", (texts | flags).get("task"), Path | None))
-    add_flags(parser, task.Options)
+    add_flags(parser, settings_checks.checked_options(task.Options, Config, texts) if HAS_EXTRAS else task.Options)
     parser.add_argument("-h", "--help", action="help")
     parser.usage = "%(prog)s [settings]" if HAS_EXTRAS else f"%(prog)s [settings]. For rare ones, {COPY_EXTRAS}"
     texts |= vars(parser.parse_args(argv))
-    config, options = fill(Config, texts), fill(task.Options, texts)
+    config, options = convert("", texts, Config), convert("", texts, task.Options)
     if texts and not stored:
         parser.error(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
     if HAS_EXTRAS:
@@ -1191,11 +1135,6 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
     if not mode:
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
     return task, replace(config, best_mode=mode), options
-
-
-def fill(settings: type, texts: Row) -> Any:
-    kinds = get_type_hints(settings)
-    return settings(**{name: convert(name, texts.pop(name), kinds[name]) for name in kinds if name in texts})
 
 
 def add_flags(parser: ArgumentParser, settings: type) -> None:
@@ -1216,12 +1155,14 @@ def add_flags(parser: ArgumentParser, settings: type) -> None:
 
 
 def convert(name: str, text: Any, kind: Any) -> Any:
+    if hasattr(kind, "__dataclass_fields__"):  # it takes its fields out of the dict of texts
+        return kind(**{key: convert(key, text.pop(key), of) for key, of in get_type_hints(kind).items() if key in text})
     inner = [each for each in get_args(kind) if each not in (type(None), ...)]
     if type(None) in get_args(kind) or text is None:
         return None if str(text).lower() in ("", "~", "null", "none") else convert(name, text, inner[0])
-    if get_origin(kind) in (list, tuple):
+    if (outer := get_origin(kind) or kind) in (list, tuple):
         items = text if isinstance(text, list) else [text]
-        return get_origin(kind)(convert(name, item, each) for item, each in zip(items, cycle(inner or [str])))
+        return outer(convert(name, item, each) for item, each in zip(items, cycle(inner or [str])))
     try:
         if kind is bool or inner:
             return BOOLEANS[str(text).lower()] if kind is bool else {str(each): each for each in inner}[str(text)]
@@ -1237,7 +1178,7 @@ def load_task(path: Path | None) -> SimpleNamespace:
         spec: Any = importlib.util.spec_from_file_location(path.stem, path)
         module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    task = {name: getattr(module, name) if callable(getattr(module, name, 0)) else None for name in TASK_FUNCTIONS}
+    task: Row = {name: getattr(module, name) if callable(getattr(module, name, 0)) else None for name in TASK_FUNCTIONS}
     for name in ("step", "batch_loss", "metrics", "predict"):
         if task[name] and "context" not in inspect.signature(task[name]).parameters:
             task[name] = partial(lambda function, *arguments, context: function(*arguments), task[name])

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import fcntl
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ddp_extras import averaging, batchnorm, cpu_tuning, exact_sums, guards, history, weights
+from ddp_extras import UserError, averaging, batchnorm, cpu_tuning, exact_sums, guards, history, odd_gradients, weights
 
 
 def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new_run: bool) -> dict[str, Any]:
     """Return what checkpoints must remember."""
     if config.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    if config.compile:
+        objective.step = torch.compile(objective.step)
     remembered = weights.start_weights(objective.model, config, is_new_run, on_rank_zero)
     if config.sync_batchnorm or any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in objective.modules()):
         objective.step = batchnorm.share_batchnorm(objective.model, objective.step, config.sync_batchnorm)
@@ -25,6 +30,42 @@ def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new
 def adapt_run(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_gather: Callable[[Any], Any]) -> None:
     if run.config.ema_decay:
         averaging.add_average(run, run.config.ema_decay)
+    odd_gradients.allow_odd_gradients(run, objective)
+    if run.config.max_hours is not None:
+        stop_at(job.started + 3600 * run.config.max_hours, run)
     history.add_history(run, objective, job)
     guards.add_guards(run, task, objective, splits, job, all_gather)
     job.cleanup.enter_context(cpu_tuning.tuned_for_cpu(job.device, all_gather))
+
+
+def stop_at(deadline: float, run: Any) -> None:
+    own_requests = run.requests
+
+    def requests() -> list[bool]:
+        stop, save = own_requests()
+        return [stop or time.monotonic() > deadline, save]
+
+    run.requests = requests
+
+
+def decay_groups(parameters: list[Any], config: Any) -> list[dict[str, Any]]:
+    if config.weight_decay_on == "all":
+        return [{"params": parameters}]
+    matrices = [parameter for parameter in parameters if parameter.dim() >= 2]
+    norms_and_biases = [parameter for parameter in parameters if parameter.dim() < 2]
+    return [{"params": matrices}, {"params": norms_and_biases, "weight_decay": 0.0}]
+
+
+def claim_folder(new: str, config: Any, options: Any, job: Any) -> str:
+    """On rank 0. Lock the run's folder against other jobs, and return the name to use if there is no --out-dir."""
+    new = history.keep_over_restarts(new, config, options)
+    folder = config.out_dir or Path(new).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = job.cleanup.enter_context((folder / ".lock").open("a"))
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system releases it, however the job ends
+    except (BlockingIOError, PermissionError):
+        raise UserError(f"Another job is running in {folder}. End it, or pass another --out-dir.") from None
+    except OSError:
+        print(f"{folder} cannot be locked. Take care to run only one job in it.", flush=True)
+    return new
