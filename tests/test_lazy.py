@@ -114,6 +114,17 @@ def test_a_layer_that_one_sample_reaches_is_found_and_the_warm_up_leaves_no_trac
     assert_close(three, one)
 
 
+def test_step_gets_its_samples_numbers_in_the_warm_up(rows):
+    task = rows("""
+        def build_model(options, spec): return nn.LazyLinear(1)
+        def step(model, batch, context):
+            assert batch[0].equal(context.data[context.split].x[list(context.samples)])
+            print("lazy" if model.has_uninitialized_params() else "ready", list(context.samples))
+            return rows.step(model, batch)
+    """)
+    assert "lazy [0, 1, 2, 3, 4, 5]" in task.run(1, epochs=1).succeeded()
+
+
 def test_calling_an_unreached_layer_later_names_it(start, variant):
     task = variant(LATE % 'torch.full_like(batch["id"], torch.is_grad_enabled())')
     assert "The lazy layer 'late' was called" in start(2, task, **BASE).failed()

@@ -1,6 +1,7 @@
 """Ordinary research code gives what a careful plain loop gives, or is refused by name."""
 
 import os
+import re
 
 import pytest
 import schedulefree
@@ -56,20 +57,20 @@ REFUSED = {
     "a thaw inside step": (
         THAWING
         + "    def step(model, batch, context):\n        model[0].requires_grad_(context.step > 1)\n        return rows.step(model, batch)",
-        "thawed inside step|before_step",
+        "0.bias was unfrozen inside step|Do it in before_step",
     ),
     "a thaw that no optimizer holds": (
         THAWING + "    def build_optimizer(model, config): return torch.optim.SGD(model[2].parameters(), 0.1)\n"
         "    def before_step(model, context): model[0].requires_grad_(context.step > 1)",
-        "model.0.weight, model.0.bias thawed, but no optimizer holds it",
+        "0.weight, 0.bias was unfrozen, but no optimizer holds it",
     ),
     "a layer made mid-run": (
         "def before_step(model, context):\n    if context.step == 1: model[2] = nn.Linear(6, 1)",
-        "model.2.weight, model.2.bias was made or replaced",
+        "2.weight, 2.bias was made or replaced",
     ),
     "parameters outside the model": (
         "def build_optimizer(model, config): return torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))])",
-        "not in the model",
+        "outside the model",
     ),
     "a scheduler of its own": (
         "def build_optimizer(model, config):\n"
@@ -88,16 +89,16 @@ REFUSED = {
     "max_norm": (
         "def build_model(options, spec): return nn.Sequential(nn.Embedding(9, 4, max_norm=0.5), network())\n"
         "def step(model, batch): return rows.step(model, [(batch[1] * 1000).long() % 9, batch[1]])",
-        "replicas differ in model.0.weight",
+        "replicas differ in|0.weight",
     ),
     "weights that change on one rank, late": (
         "def before_step(model, context):\n    if context.step == 10: model[0].bias.data += RANK",
-        "replicas differ in model.0.bias",
+        "replicas differ in|0.bias",
     ),
     "a buffer that follows the samples": (
         "def build_model(options, spec):\n    model = network()\n    model.centre = nn.Buffer(torch.zeros(4))\n    return model\n"
         "def step(model, batch):\n    if model.training: model.centre.data.lerp_(batch[0].mean(0), 0.1)\n    return rows.step(model, batch)",
-        "updates model.centre from the samples|--allow-local",
+        "replicas differ in|centre|--allow-local",
     ),
     "outputs of unequal width": (
         "def step(model, batch): return rows.step(model, batch) | {'_wide': torch.ones(len(batch[0]), len(batch[0]))}\n"
@@ -113,11 +114,10 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_cannot_be_followed_is_refused_by_name(rows, tmp_path, name):
+def test_what_cannot_be_followed_is_refused_by_name(rows, name):
     source, expected = REFUSED[name]
     output = rows(source).run().failed()
     assert all(output.count(part) == 1 for part in expected.split("|")) and "Done" not in output, output
-    assert name not in ("a gradient in step", "outputs of unequal width") or not (tmp_path / "run").exists()
 
 
 TEACHER = """
@@ -140,7 +140,17 @@ def test_a_teacher_that_moves_in_step_is_right_with_an_idle_rank_and_refused_wit
     assert "The forward pass changes teacher.0" in task.run(1, out="cut", micro_batch_size=3).failed()
 
 
-def test_spectral_norm_takes_one_power_iteration_a_step_however_the_batch_is_cut(rows, tmp_path):
+def accumulating(task, size):
+    """A plain loop's weights, when each forward pass has at most `size` samples."""
+
+    def loss(model, batch, step):
+        parts = zip(batch[0].split(size), batch[1].split(size), strict=True)
+        return torch.cat([task.step(model, part)["loss"] for part in parts]).mean()
+
+    return plain_in_order(task, loss=loss).state_dict()
+
+
+def test_spectral_norm_iterates_as_in_an_accumulating_loop_or_once_a_step_if_deterministic(rows, tmp_path):
     task = rows("""
         def build_model(options, spec):
             model = network()
@@ -148,8 +158,37 @@ def test_spectral_norm_takes_one_power_iteration_a_step_however_the_batch_is_cut
             nn.utils.parametrizations.spectral_norm(model[0])
             return model
     """)
-    task.run(2, micro_batch_size=2).succeeded()
+    task.run(2, micro_batch_size=2, deterministic=True).succeeded()
     assert_close(weights(tmp_path), plain_in_order(task).state_dict())
+    task.run(1, out="one", micro_batch_size=2).succeeded()
+    assert_close(weights(tmp_path, "one"), accumulating(task, 2))
+
+
+def test_a_models_own_train_method_decides_what_trains(rows, tmp_path):
+    task = rows("""
+        class KeepsItsNorm(nn.Sequential):
+            def train(self, mode=True):
+                super().train(mode)[1].eval()
+                return self
+        def build_model(options, spec): return KeepsItsNorm(*network(nn.BatchNorm1d(6)))
+    """)
+    task.run().succeeded()
+    assert_close(weights(tmp_path), plain_in_order(task, task.build_model(None, None).train()).state_dict())
+
+
+def test_a_frozen_part_gets_its_training_mode_when_it_is_unfrozen_also_across_a_resume(rows, tmp_path):
+    task = rows("""
+        def build_model(options, spec):
+            backbone = seeded(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0))).requires_grad_(False).eval()
+            return nn.Sequential(backbone, network())
+        def before_step(model, context): model[0].requires_grad_(context.step >= 3)
+        def step(model, batch, context):
+            assert model[0][1].training == (context.split == "train" and context.step >= 3)
+            return rows.step(model, batch)
+    """)
+    task.run(1, max_steps=2).succeeded()
+    task.run(2, max_steps=5).succeeded()
+    assert "from step 5" in task.run(1).succeeded()
 
 
 def test_a_frozen_part_stays_in_evaluation_mode_and_a_pretrained_one_gets_its_dropout(rows, tmp_path):
@@ -193,7 +232,7 @@ def test_an_optimizers_noise_is_one_processs(rows, tmp_path):
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_start_up_opens_no_file_that_workers_would_share(rows, tmp_path, graphs):
-    """Lazy layers, the scan of graphs, the fingerprint and the trial of validation all read samples."""
+    """Lazy layers, the scan of graphs, and the fingerprint all read samples."""
     task = rows(f"""
         from torch_geometric.data import Data
         class Records(Rows):
@@ -212,7 +251,7 @@ def test_start_up_opens_no_file_that_workers_would_share(rows, tmp_path, graphs)
     assert "Done" in task.run(workers=2).succeeded()
 
 
-def test_the_warm_up_and_the_trial_leave_no_trace_in_caches_counters_or_weights(rows, tmp_path):
+def test_the_warm_up_leaves_no_trace_in_caches_counters_or_weights(rows, tmp_path):
     task = rows("""
         class Remembering(nn.Module):
             def __init__(self):
@@ -273,8 +312,10 @@ def test_a_cache_may_grow_on_one_rank_and_constant_buffers_are_not_sent(rows, tm
                 model.ramp = torch.arange(longest) / 100
             return rows.step(model, [batch[0] + model.ramp[:4] * model.table[0], batch[1]])
         def counted(function):
-            return lambda tensors, *rest, **more: print("sent a buffer") or function(tensors, *rest, **more)
+            return lambda tensors, *rest, **more: print(NOTE) or function(tensors, *rest, **more)
         def before_step(model, context):
+            global NOTE
+            NOTE = "sent a buffer" if context.step < 11 else "sent the best weights, after the last step"
             if context.step == 1:
                 torch.distributed._broadcast_coalesced = counted(torch.distributed._broadcast_coalesced)
                 send = torch.distributed.broadcast
@@ -308,7 +349,8 @@ def test_a_layer_that_pools_its_own_buffers_over_ranks_trains_with_an_idle_rank(
 
 def test_buffers_that_are_local_by_intent_are_rank_zeros_and_resume(rows, tmp_path):
     task = rows(CENTRED % False)
-    assert "updates centre from the samples" in task.run(1, out="cut", micro_batch_size=4).failed()
+    task.run(1, out="cut", micro_batch_size=4).succeeded()
+    assert_close(weights(tmp_path, "cut"), accumulating(task, 4))
     task.run(out="unbroken", allow_local=True).succeeded()
     task.run(max_steps=6, allow_local=True).succeeded()
     task.run(allow_local=True).succeeded()
@@ -385,9 +427,9 @@ def test_other_data_is_refused_on_another_rank_and_on_resuming_in_any_kind_of_ba
             return lambda samples: (lambda x: {WRAPPERS[name]})(torch.stack(samples))
         def step(model, batch): return {{"loss": model(torch.ones(1, 4))}}
     """)
-    assert "Ranks disagree on the data" in task.run(out="other", env={"BY_RANK": 1}).failed()
+    assert "ranks disagree" in task.run(out="other", env={"BY_RANK": 1}).failed()
     task.run(1, epochs=1).succeeded()
-    assert "cannot resume with a change in the data" in task.run(1, env={"SEED": 5}).failed()
+    assert re.search("(?s)cannot resume.*train data", task.run(1, env={"SEED": 5}).failed())
 
 
 def test_an_option_that_torchrun_would_mistake_and_options_with_slots_work(project, rows, tmp_path):

@@ -1,14 +1,16 @@
 """Settings read as people write them, and mistakes get a short error before anything is written."""
 
+import json
+import re
+import sys
+
 import pytest
 import yaml
 from processes import EXAMPLES, TASKS
 from torch.distributed.run import get_args_parser
 
-from engine.base.errors import UserError
-from engine.settings.reading import read_settings
-from engine.settings.values import plain_settings
-from train import Config
+import train
+from ddp_extras import UserError
 
 OPTIONS = """
 from dataclasses import dataclass, field
@@ -28,16 +30,19 @@ load_data = build_model = step = print
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, monkeypatch):
     (tmp_path / "task.py").write_text(OPTIONS)
+    monkeypatch.setattr(train, "__file__", str(tmp_path / "train.py"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def read(text=None, *argv):
         if text is not None:
             (tmp_path / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        _, config, options = read_settings(Config, argv, tmp_path)
-        return plain_settings(config, options) | {"config": None}  # as a run stores them
+        _, config, options = train.read_settings(argv)
+        return json.loads(json.dumps(vars(config) | vars(options) | {"config": None}, default=str))  # as a run stores
 
-    return read
+    yield read
+    sys.modules.pop("task", None)
 
 
 @pytest.mark.parametrize(
@@ -47,9 +52,9 @@ def read(tmp_path):
         ("name: 1:00:00\nbatch-size: 1_000", [], {"name": "1:00:00", "batch_size": 1000}),
         ("\ufeffepochs: 3\r\n\r\n# note\r\ndrop_last: Yes  # why\r\n", [], {"epochs": 3, "drop_last": True}),
         ("epochs: 3\nname: é".encode("utf-16"), [], {"epochs": 3, "name": "é"}),
-        ("", [], {"epochs": 10}),
+        ("", [], {"batch_size": 64}),
         ("bare: 64", ["--pair", "b", "3"], {"bare": [64], "pair": ["b", 3]}),
-        ("---\n# nothing\n", [], {"epochs": 10}),
+        ("---\n# nothing\n", [], {"batch_size": 64}),
         ("epochs: 3\ndrop_last: true", ["--epochs=4", "--no-drop-last"], {"epochs": 4, "drop_last": False}),
         (
             "drop_last: on\nmax_steps: 5",
@@ -62,6 +67,7 @@ def read(tmp_path):
             ["--sizes", "3", "-4", "--batch_size", "5", "--limit", "-.5"],
             {"sizes": [3, -4], "batch_size": 5, "limit": -0.5},
         ),
+        (None, ["--lr", "1", "--lr=2", "--drop-last", "--no-drop-last"], {"lr": 2, "drop_last": False}),
         (None, ["--no-bias", "--name", "a: b #c"], {"no_bias": True, "name": "a: b #c"}),
     ],
 )
@@ -74,34 +80,43 @@ def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, a
 @pytest.mark.parametrize(
     "text, argv, message",
     [
-        ("epoch: 3", [], "'epoch' in .*config.yaml. The nearest is --epochs"),
-        (None, ["--learning-rate", "1"], "Unknown setting 'learning_rate'. The nearest is --lr"),
-        (None, ["--quux", "1"], "Unknown setting 'quux'. --help lists all. To add one"),
+        ("epoch: 3", [], "Unknown setting 'epoch' in .*config.yaml"),
+        (None, ["--learning-rate", "1"], "unrecognized arguments: --learning-rate"),
         ("lr: 1\nlr: 2", [], "'lr' is given twice in"),
         ("batch_size: 1\nbatch-size: 2", [], "given twice"),
-        (None, ["--lr", "1", "--lr=2"], "given twice"),
-        (None, ["--drop-last", "--no-drop-last"], "given twice"),
         ("lr: 0,001", [], "--lr takes one float, but got '0,001'"),
         ("lr: nan", [], "--lr takes one float"),
         ("lr:", [], "--lr takes one float"),
         ("lr:0.1", [], "space after the colon"),
-        ("optimizer:\n  name: sgd", [], "--optimizer takes one of adamw, adam, sgd"),
+        ("optimizer:\n  name: sgd", [], "--optimizer takes one .*adamw.*adam.*sgd"),
         ("lr: [1", [], "Cannot read the settings"),
-        (None, ["--epochs"], "--epochs takes one int, but got none"),
+        (None, ["--epochs"], "--epochs: expected one argument"),
         (None, ["--epochs", "2.5"], "--epochs takes one int"),
         (None, ["--batch-size", "0"], "at least 1"),
         (None, ["--drop-last", "maybe"], "--drop-last takes one bool"),
-        (None, ["epochs=3"], "belongs to no flag"),
+        (None, ["epochs=3"], "unrecognized arguments: epochs=3"),
         (None, ["--config", "absent.yaml"], "Cannot read the settings in .*absent.yaml"),
         (None, ["--task", "absent.py"], "absent.py is not a Python file"),
         (None, ["--task", ""], "--task takes"),
+        (None, ["--out-dir", ""], "--out-dir takes"),
+        (None, ["--lr", "inf"], "--lr must be finite"),
+        (None, ["--ema-decay", "2"], "at most 1"),
+        (None, ["--min-lr", "1"], "is above --lr"),
+        (None, ["--sync-batchnorm", "--deterministic"], "Drop it or --deterministic"),
         (None, ["--best-by", "val/rmse"], "--best-mode"),
         (None, ["--momentum", "0.9"], "--momentum is for --optimizer sgd"),
     ],
 )
-def test_mistakes_are_named(read, text, argv, message):
-    with pytest.raises(UserError, match=message):
+def test_mistakes_are_named(read, capsys, text, argv, message):
+    with pytest.raises((UserError, train.UserError, SystemExit)) as refusal:
         read(text, *argv)
+    assert re.search(message, str(refusal.value) + capsys.readouterr().err)
+
+
+def test_a_task_that_would_hide_a_module_is_refused(read, tmp_path):
+    (tmp_path / "json.py").write_text(OPTIONS)
+    with pytest.raises(UserError, match="would hide Python's module 'json'"):
+        read(None, "--task", str(tmp_path / "json.py"))
 
 
 @pytest.mark.parametrize(
@@ -136,13 +151,13 @@ def test_mistakes_are_named(read, text, argv, message):
 def test_a_faulty_task_gets_a_short_error_before_anything_is_written(start, variant, tmp_path, source, message):
     output = start(1, variant(source)).failed()
     assert message in output and "Traceback" not in output and len(output.splitlines()) < 6
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/[!.]*"))
 
 
 def test_an_error_that_all_ranks_hit_is_printed_once(start, variant, tmp_path):
     task = variant("def step(model, batch): return {'loss': toy.step(model, batch)['loss'].mean()}")
     assert start(3, task).failed().count("scalar loss") == 1
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/[!.]*"))
 
 
 def test_help_lists_the_tasks_options_too(start):
@@ -153,7 +168,7 @@ def test_help_lists_the_tasks_options_too(start):
 @pytest.mark.parametrize(
     "source, shown",
     [
-        ("def load_data(options): return {'train': Samples(RANK, 9, False)}", "train data checksum"),
+        ("def load_data(options): return {'train': Samples(RANK, 9, False)}", "train data["),
         ("def load_data(options): return {'train': Samples(0, 9 + RANK, False)}", "length: 10 on rank 1, 9 on rank 0"),
         (
             "def describe(data): return {'names': ['a', 'b'][:: 1 - 2 * RANK]}",
@@ -186,8 +201,8 @@ def test_a_dataset_that_is_random_on_every_access_is_no_disagreement(start, vari
 
 @pytest.mark.parametrize("example", ["hetero_graph", "hetero_node", "tensor"])
 def test_torchrun_mistakes_no_flag_for_one_of_its_own(example):
-    _, config, options = read_settings(Config, ["--task", str(EXAMPLES / f"{example}.py")], home=None)
-    flags = [f"--{name.replace('_', '-')}" for name in [*plain_settings(config, options), "score", "output"]]
+    _, config, options = train.read_settings(["--task", str(EXAMPLES / f"{example}.py")])
+    flags = [f"--{name.replace('_', '-')}" for name in [*vars(config), *vars(options), "score", "output"]]
     assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags
 
 

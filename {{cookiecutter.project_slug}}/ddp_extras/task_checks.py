@@ -1,0 +1,216 @@
+"""Mistakes in a task: missing functions, wrong parameters, and results of the wrong kind."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import math
+import pickle
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddp_extras import UserError
+from ddp_extras.notices import settings_notice, task_notices
+from ddp_extras.settings_checks import check_settings
+
+PARAMETERS = {
+    "load_data": "options",
+    "build_model": "options, spec",
+    "step": "model, batch",
+    "describe": "data",
+    "metrics": "outputs",
+    "batch_loss": "outputs",
+    "before_step": "model, context",
+    "prepare_data": "options",
+    "build_collate": "options, data, split",
+    "sample_weights": "data",
+    "sample_sizes": "data, split",
+    "build_optimizer": "model, config",
+    "build_scheduler": "optimizer, config",
+    "load_inputs": "options, spec",
+    "predict": "model, batch",
+}
+MAY_TAKE_CONTEXT = ("step", "batch_loss", "metrics", "predict")
+LR_HAS_TWO_OWNERS = (
+    "Something other than the scheduler sets the learning rate, and the two would undo each other. "
+    "Return the scheduler from the task's build_scheduler(optimizer, config)."
+)
+
+
+def check_task(task: Any, config: Any, options: Any) -> None:
+    """Check what can be checked now, and make the task's functions check what they return."""
+    if missing := [name for name in ("load_data", "build_model", "step") if not getattr(task, name)]:
+        raise UserError(
+            f"{config.task} does not define {', '.join(missing)}. "
+            "A task needs load_data(options), build_model(options, spec) and step(model, batch)."
+        )
+    for name in PARAMETERS:
+        if getattr(task, name):
+            check_parameters(name, getattr(task.module, name))
+    check_settings(config, options, task_builds_optimizer=bool(task.build_optimizer))
+    task.notices = [*task_notices(task.module, [*PARAMETERS, "Options"]), settings_notice(config, options)]
+    task.load_data = checking(task.load_data, checked_splits)
+    task.describe = checking(task.describe, lambda spec: reloaded(spec, "what describe returns"))
+    task.build_model = checking(task.build_model, checked_model)
+    task.build_optimizer = checking(task.build_optimizer, checked_optimizers)
+    check_later_calls(task)
+
+
+def check_parameters(name: str, function: Callable[..., Any]) -> None:
+    """Now, rather than hours later at its first call."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # it is built into Python
+        return
+    keywords = {"context": None} if name in MAY_TAKE_CONTEXT and "context" in signature.parameters else {}
+    try:
+        signature.bind(*PARAMETERS[name].split(), **keywords)
+    except TypeError:
+        more = ", and may add a last parameter named context" if name in MAY_TAKE_CONTEXT else ""
+        seen = ", ".join(signature.parameters)
+        raise UserError(f"The task has {name}({seen}). It must be {name}({PARAMETERS[name]}){more}.") from None
+
+
+def checking(function: Any, check: Callable[[Any], Any]) -> Any:
+    return function and (lambda *arguments: check(function(*arguments)))
+
+
+def check_later_calls(task: Any) -> None:
+    """Wrap the functions whose checks need their arguments too."""
+    step, metrics, build_scheduler = task.step, task.metrics, task.build_scheduler
+    evaluated_names: set[str] = set()
+
+    def checked_step(model: nn.Module, batch: Any, context: Any) -> dict[str, Any]:
+        outputs = step(model, batch, context=context)
+        outputs = checked_outputs(outputs, needs_loss=context.split == "train" and not task.batch_loss)
+        if context.split == "train":
+            return outputs
+        evaluated_names.update(outputs)
+        return {name: x.detach() if isinstance(x, Tensor) else x for name, x in outputs.items()}  # frees any graph
+
+    def checked_metrics(outputs: dict[str, Any], context: Any) -> dict[str, Any]:
+        try:
+            return checked_scores(metrics(outputs, context=context))
+        except KeyError as error:
+            if error.args and error.args[0] in evaluated_names - outputs.keys():
+                raise UserError(
+                    f"step's {error} has another width in each micro-batch, so its shape would depend on the ranks. "
+                    "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
+                ) from None
+            raise
+
+    def checked_scheduler(optimizer: Optimizer, settings: Any) -> LRScheduler:
+        built = build_scheduler(optimizer, settings)
+        if not isinstance(built, LRScheduler) or built.optimizer is not optimizer:
+            found = type(built).__name__
+            raise UserError(
+                f"build_scheduler must return a torch scheduler of the optimizer that it gets, not {found}."
+            )
+        return built
+
+    task.step, task.metrics = checked_step, metrics and checked_metrics
+    task.build_scheduler = build_scheduler and checked_scheduler
+
+
+def checked_splits(data: Any) -> dict[str, Any]:
+    if isinstance(data, dict) and "validation" in data and "val" not in data:
+        data["val"] = data.pop("validation")
+    if not isinstance(data, dict) or "train" not in data or not set(data) <= {"train", "val", "test"}:
+        found = list(data) if isinstance(data, dict) else type(data).__name__
+        raise UserError(f"load_data must return a dict of 'train', and optionally 'val' and 'test', not {found}.")
+    for name in ("val", "test"):
+        if name in data and data[name] is None:
+            del data[name]
+    return data
+
+
+def reloaded(value: Any, what: str) -> Any:
+    """The value as a checkpoint gives it back. Loading runs no code, so it takes only tensors and plain values."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise UserError(
+            f"A checkpoint cannot hold something in {what}. Use tensors, numbers, text, lists and dicts; "
+            "convert NumPy's values with .tolist()."
+        ) from None
+
+
+def checked_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UserError(f"build_model must return a torch.nn.Module, not {type(model).__name__}.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("The model has no parameter to train. Keep its layers in attributes or in nn.ModuleDict.")
+    return model
+
+
+def checked_optimizers(built: Any) -> list[Optimizer]:
+    optimizers = list(built) if isinstance(built, list | tuple) else [built]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise UserError("build_optimizer must return one optimizer or a list. A scheduler goes in build_scheduler.")
+    parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+    if len(set(parameters)) < len(parameters):
+        raise UserError("build_optimizer gives a parameter to two optimizers, which would both step it. Choose one.")
+    for optimizer in optimizers:
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise UserError(
+                f"{type(optimizer).__name__} needs a closure that computes the loss anew. Use another optimizer, "
+                "or pass optimizer.step a closure around compute_gradients in train.py."
+            )
+        if any("initial_lr" in group for group in optimizer.param_groups):
+            raise UserError(LR_HAS_TWO_OWNERS)
+    return optimizers
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def checked_outputs(outputs: Any, needs_loss: bool) -> dict[str, Any]:
+    if not isinstance(outputs, Mapping):
+        raise UserError('step must return a dict of tensors with a "loss", as in {"loss": losses, "accuracy": hits}.')
+    outputs = dict(outputs)
+    for name, value in outputs.items():
+        if isinstance(value, Tensor):
+            continue
+        if not isinstance(value, Real) and not (name.startswith("_") and isinstance(value, list | tuple)):
+            raise UserError(
+                f"step's '{name}' is a {type(value).__name__}. Return a tensor or a number to log, "
+                "or hand a list to metrics under a name that starts with _."
+            )
+        outputs[name] = without_numpy(value)
+    loss, weight, count = outputs.get("loss"), outputs.get("weight"), outputs.get("count", 0)
+    if not isinstance(loss, Tensor):
+        if needs_loss or loss is not None:
+            raise UserError('step must return a tensor as its "loss", unless the task has batch_loss(outputs).')
+    elif loss.dim() == 0:
+        if math.prod(getattr(count, "shape", [])) != 1 or not 0 <= float(count) < math.inf:
+            raise UserError('step\'s "count" must be one number from 0: how many items the scalar loss averages.')
+    elif weight is not None and getattr(weight, "shape", None) != loss.shape:
+        shape = list(getattr(weight, "shape", []))
+        raise UserError(f"step's \"weight\" has shape {shape}; give it the loss's, {list(loss.shape)}.")
+    return outputs
+
+
+def without_numpy(value: Any) -> Any:
+    """Only tensors and plain values can travel between ranks."""
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    if isinstance(value, dict):
+        return {key: without_numpy(part) for key, part in value.items()}
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, Tensor) else value
+
+
+def checked_scores(scores: Any) -> dict[str, Any]:
+    try:
+        return {name: str(value) if isinstance(value, str) else float(value) for name, value in scores.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"metrics must return a dict in which each value is one number or a text ({error}).") from None
