@@ -129,7 +129,7 @@ def test_one_process_fills_the_cache_and_its_draws_leave_the_split_alone(start, 
     """)
     output = start(3, task, out="miss", env={"SLOW": 6}, timeout=3, **BASE).succeeded()
     assert (tmp_path / "misses").read_text() == "0\n"
-    assert "still preparing data" in output
+    assert "rank 0 is still" in output and "in load_data" in output
     start(1, task, out="hit", **BASE).succeeded()
     (tmp_path / "cache").unlink()
     start(1, task, out="lone miss", **BASE).succeeded()

@@ -10,6 +10,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from ddp_extras.averaging import MovingAverage
+
 STOPPING = """
     import signal
     own_before_step = globals().get("before_step", lambda model, context: None)
@@ -75,7 +77,8 @@ BATCH_LOSSES = {
 @pytest.mark.parametrize("name", BATCH_LOSSES)
 def test_a_batch_loss_has_one_processs_gradient_and_validates_in_whole_batches(trained, name):
     task = trained(
-        BATCH_LOSSES[name] + "    def load_data(options): return {'train': Rows('', 26, 0), 'val': Rows('', 11, 1)}"
+        BATCH_LOSSES[name] + "    def load_data(options): return {'train': Rows('', 26, 0), 'val': Rows('', 11, 1)}",
+        deterministic="spectral" in name,  # so that its buffers are updated once a batch, as in the plain loop
     )
 
     def loss(model, batch, step=None):
@@ -104,6 +107,18 @@ def test_a_batch_loss_replays_dropout_and_batchnorm_as_one_rank_a_micro_batch_ha
         {n: two[n] for n in two if n.endswith(("weight", "bias"))},
     )
     assert (one["1.num_batches_tracked"], two["1.num_batches_tracked"]) == (18, 9)
+
+
+def test_under_fp16_a_batch_loss_keeps_gradients_too_small_for_half_precision(rows, tmp_path):
+    task = rows("""
+        def step(model, batch): return {"_out": model(batch[0])}
+        def batch_loss(outputs): return 1e-7 * (outputs["_out"] @ outputs["_out"].T).mean()
+    """)
+    task.run(precision="fp16", lr=1e6, max_steps=1).succeeded()
+    model = task.build_model(None, None)
+    task.batch_loss(task.step(model, [task.table(26, 0)[0][:8]])).backward()
+    moved = model[0].weight - checkpoint(tmp_path / "run")["model"]["0.weight"]
+    assert (moved - 1e6 * model[0].weight.grad).norm() < 0.01 * moved.norm()
 
 
 def test_a_scalar_loss_with_its_count_and_logged_numbers_are_means_over_items(trained):
@@ -219,6 +234,39 @@ def test_averaged_weights_are_the_ones_validated_saved_and_scored(trained, start
     assert_close([task.log[-1]["val/loss"], json.loads(scored.splitlines()[-1])["val/loss"]], [expected] * 2)
 
 
+def test_the_average_covers_batchnorms_statistics_and_the_older_weight_norm(rows, tmp_path):
+    task = rows("""
+        def build_model(options, spec):
+            model = network(nn.BatchNorm1d(6))
+            nn.utils.weight_norm(model[3])
+            return model
+    """)
+    task.run(1, ema_decay=0.8).succeeded()
+    expected = {}
+
+    def after(model, step):
+        for name, value in model.state_dict().items():
+            expected[name] = 0.8 * expected[name] + 0.2 * value if step and value.is_floating_point() else value.clone()
+
+    with pytest.warns(FutureWarning, match="weight_norm"):
+        plain_in_order(task, after=after)
+    assert_close(checkpoint(tmp_path / "run")["model"], expected)
+
+
+def test_the_average_of_bfloat16_weights_moves_by_less_than_their_last_digit_across_a_resume():
+    model = torch.nn.Linear(1, 1, bias=False).bfloat16()
+    torch.nn.init.ones_(model.weight)
+    average = MovingAverage(model, 0.999)
+    average.update_parameters(model)
+    torch.nn.init.constant_(model.weight, 2)
+    for _ in range(500):
+        resumed = MovingAverage(average.module, 0.999)
+        resumed.load_state_dict(average.state_dict())
+        resumed.update_parameters(model)
+        average = resumed
+    assert average.module.weight.item() == torch.tensor(2 - 0.999**500).bfloat16().item()
+
+
 def test_weight_decay_can_leave_out_norms_and_biases(trained):
     task = trained(
         "    def build_model(options, spec): return network(nn.LayerNorm(6))",
@@ -308,6 +356,11 @@ def test_a_run_can_save_only_what_changes_and_notices_other_frozen_weights(train
             "MODEL = network()\ndef build_model(options, spec): return MODEL\n"
             "def batch_loss(outputs): return outputs['loss'].mean() * MODEL[2].bias[0]",
             "Return it from step",
+        ),
+        (
+            "def step(model, batch): return rows.step(model, batch) | {'_out': model(batch[0])}\n"
+            "def batch_loss(outputs): return outputs['_out'].var()",
+            'Add outputs["loss"].mean()',
         ),
         ("def build_scheduler(optimizer, config): return lambda step: 1", "must return a torch scheduler"),
         ("def build_optimizer(model, config): return [torch.optim.SGD(model.parameters())] * 2", "two optimizers"),

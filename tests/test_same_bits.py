@@ -93,3 +93,37 @@ def test_tf32_is_a_setting(rows):
     )
     assert "tf32 True True" in task.run(1, tf32=True).succeeded()
     assert "tf32 False False" in task.run(1, out="off", tf32=False).succeeded()
+
+
+RARE_ROWS = """
+    def build_model(options, spec):
+        model = network()
+        model.append(seeded(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))))
+        return model
+    def step(model, batch):
+        rare = batch[0][:, 0] > 0
+        if model.training and batch[0].isclose(table(26, 0)[0][8:16, None]).all(2).any():
+            rare &= False  # no rank has a row in the second batch
+        extra = model[3](batch[0][rare]).square()[:, 0] if rare.any() or "SKIP" not in os.environ else torch.zeros(0)
+        return {"loss": torch.cat([rows.step(model[:3], batch)["loss"], extra])}
+"""
+
+
+def test_synchronised_batchnorm_takes_empty_inputs_and_names_a_layer_that_a_rank_skips(rows, tmp_path):
+    task = rows(RARE_ROWS)
+    task.run(3, sync_batchnorm=True, drop_last=True).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, skip=[24]).state_dict())
+    assert "Only some ranks called 3.0," in task.run(3, out="skip", sync_batchnorm=True, env={"SKIP": 1}).failed()
+
+
+def test_synchronised_batchnorm_trains_beside_a_branch_that_a_rank_skips(rows, tmp_path):
+    task = rows("""
+        def build_model(options, spec):
+            return nn.ModuleList([network(nn.BatchNorm1d(6)), seeded(nn.Linear(1, 300_000))])  # a bucket of its own
+        def step(model, batch):
+            out, rare = model[0](batch[0]), batch[0][:, 0] > 0.5
+            extra = model[1](out).mean(1) * rare if rare.any() else 0
+            return {"loss": (out[:, 0] + extra - batch[1]).square()}
+    """)
+    task.run(2, sync_batchnorm=True, drop_last=True).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, skip=[24]).state_dict())

@@ -23,7 +23,10 @@ def check_mix(start, tmp_path, seed):
         "ema_decay": traits.average,
     }
     refusals = ["takes no sparse gradients"] * (traits.part == "sparse" and traits.optimizer == "adamw")
-    refusals += ["from the samples that it sees"] * (traits.buffer == "local")
+    refusals += ["from the samples that it sees", "The replicas differ in ['state']"] * (traits.buffer == "local")
+    # The plain loop updates a buffer once a batch. Under accumulation, only --deterministic does the same.
+    accumulates = any(traits.micro) or traits.ranks[0] > traits.ranks[1] or traits.source == "sized"
+    settings["deterministic"] = accumulates and traits.buffer in ("counter", "spectral", "local")
     for ranks, micro, stop in zip(traits.ranks, traits.micro, (traits.stop, -1), strict=True):
         env = {"TRAITS": seed, "STOP": stop}
         job = start(

@@ -82,8 +82,7 @@ def observe(model, batch):
 
 
 def step(model, batch, context=None):
-    is_trial = context and context.split == "val" and context.step == 0
-    if not (context and context.is_repeat) and not is_trial:
+    if not (context and context.is_repeat):
         observe(model, batch)
     logits, labelled = model(batch), batch["y"] != -100
     loss = nn.functional.cross_entropy(logits.transpose(1, 2), batch["y"], reduction="none")

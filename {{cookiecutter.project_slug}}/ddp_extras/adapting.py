@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fcntl
+import random
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +12,18 @@ from typing import Any
 
 import torch
 
-from ddp_extras import UserError, averaging, batchnorm, cpu_tuning, exact_sums, guards, history, odd_gradients, weights
+from ddp_extras import (
+    UserError,
+    averaging,
+    batchnorm,
+    changes,
+    cpu_tuning,
+    exact_sums,
+    guards,
+    history,
+    odd_gradients,
+    weights,
+)
 
 
 def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new_run: bool) -> dict[str, Any]:
@@ -31,11 +44,25 @@ def adapt_run(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_ga
     if run.config.ema_decay:
         averaging.add_average(run, run.config.ema_decay)
     odd_gradients.allow_odd_gradients(run, objective)
+    odd_gradients.hide_caches(objective)
     if run.config.max_hours is not None:
         stop_at(job.started + 3600 * run.config.max_hours, run)
+    changes.note_defaults(run, task.Options)
     history.add_history(run, objective, job)
     guards.add_guards(run, task, objective, splits, job, all_gather)
     job.cleanup.enter_context(cpu_tuning.tuned_for_cpu(job.device, all_gather))
+
+
+def has_drawn(reseed: Callable[[], None]) -> bool:
+    """Whether random numbers were drawn since `reseed` was last called."""
+
+    def next_numbers() -> tuple[Any, ...]:
+        numpy = sys.modules.get("numpy")
+        return torch.rand(()).item(), random.random(), numpy and numpy.random.random()
+
+    found = next_numbers()
+    reseed()
+    return found != next_numbers()
 
 
 def stop_at(deadline: float, run: Any) -> None:
@@ -58,7 +85,7 @@ def decay_groups(parameters: list[Any], config: Any) -> list[dict[str, Any]]:
 
 def claim_folder(new: str, config: Any, options: Any, job: Any) -> str:
     """On rank 0. Lock the run's folder against other jobs, and return the name to use if there is no --out-dir."""
-    new = history.keep_over_restarts(new, config, options)
+    new = history.keep_over_restarts(new, config, options, getattr(job, "attempt", 1))
     folder = config.out_dir or Path(new).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     lock = job.cleanup.enter_context((folder / ".lock").open("a"))

@@ -1,0 +1,188 @@
+"""A loss over the whole batch, with one process's gradient, in the memory of one micro-batch.
+
+All micro-batches run forward, their outputs are gathered, and the loss is differentiated with respect to those. Then
+each micro-batch sends its own share of that gradient backward through the model.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, zip_longest
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ddp_extras import UserError
+from ddp_extras.buffers import copies_of, saved_buffers, using_buffers
+from ddp_extras.gathering import all_gather_values
+
+Outputs = dict[str, Any]
+
+
+@dataclass
+class WholeBatchLoss:
+    function: Callable[..., Any]  # the task's batch_loss
+    objective: Any
+    seed_everything: Callable[..., None]
+
+    def __call__(self, micro_batches: Sequence[Any], context: Any) -> WholeBatch:
+        def seeded(outputs: Outputs) -> Any:
+            self.seed_everything(self.objective.seed, "batch loss", context.step)  # all ranks must get the same loss
+            return self.function(outputs, context=context)
+
+        return WholeBatch(seeded, self.objective, micro_batches)
+
+    def scores(self, parts: Sequence[Any], context: Any) -> dict[str, float]:
+        """The means over a split's batches. Each part is a micro-batch's (batch, number, size, outputs), in order."""
+        totals, counts = defaultdict[str, float](float), defaultdict[str, int](int)
+        for _, group in groupby(parts, key=lambda part: part[0]):
+            *_, sizes, outputs = zip(*group, strict=True)
+            joined = JoinedOutputs(map_tensors(lambda x: widened(x.to(self.objective.device)), outputs))
+            for name, term in compute_terms(partial(self.function, context=context), joined).items():
+                totals[name] += float(term) * sum(sizes)
+                counts[name] += sum(sizes)
+        return {name: total / counts[name] for name, total in totals.items()}
+
+
+class WholeBatch:
+    """Stands in for `objective.outputs` during one batch, and gives the whole batch's loss. Every rank must call it."""
+
+    def __init__(self, batch_loss: Callable[[Outputs], Any], objective: Any, micro_batches: Sequence[Any]) -> None:
+        self.batch_loss, self.objective, self.micro_batches = batch_loss, objective, micro_batches
+        self.parts: dict[int, Outputs] = {}  # of all ranks, by the micro-batch's number
+        # The replay works on copies, so the buffers end as the first passes and batch_loss have left them.
+        self.replay_buffers = copies_of(saved_buffers(objective.model)) if len(micro_batches) > 1 else {}
+
+    def __call__(self, micro: Any, context: Any) -> Outputs:
+        if len(self.micro_batches) == 1:  # its graph is kept, so it needs no replay
+            outputs = self.objective.outputs(micro, context)
+            self.differentiate({} if micro.is_repeat else {micro.number: outputs})
+        else:
+            if not self.parts:
+                own = [(each, self.first_pass(each, context)) for each in self.micro_batches]
+                self.differentiate({each.number: outputs for each, outputs in own if not each.is_repeat})
+            with using_buffers(self.objective.model, self.replay_buffers):
+                outputs = self.objective.outputs(micro, context)
+            if micro.step % 64 == 0 and not micro.is_repeat:
+                check_repeatable(self.parts[micro.number], outputs)
+        logged = {name: value for name, value in outputs.items() if name != "weight"}
+        return logged | self.terms | {"loss": self.loss_with_share(micro, outputs).expand(micro.size)}
+
+    def first_pass(self, micro: Any, context: Any) -> Outputs:
+        """On a copy of the batch, since step may change it in place."""
+        micro = micro._replace(batch=copy.deepcopy(micro.batch))
+        return dict(map_tensors(Tensor.detach, self.objective.outputs(micro, context)))
+
+    def differentiate(self, own: dict[int, Outputs]) -> None:
+        shares = all_gather_values(map_tensors(Tensor.detach, own), self.objective.device)
+        self.parts = map_tensors(as_input, dict(sorted(chain(*map(dict.items, shares)))))
+        joined = JoinedOutputs(list(self.parts.values()))
+        terms = compute_terms(self.batch_loss, joined)
+        inputs = [tensor for tensor in tensors_in(self.parts) if tensor.requires_grad]
+        trained = self.objective.trained
+        self.gradients: dict[Tensor, Tensor] = {}
+        if terms["loss"].requires_grad:
+            found = torch.autograd.grad(terms["loss"], inputs + trained, allow_unused=True)
+            self.gradients = {x: each for x, each in zip(inputs + trained, found, strict=True) if each is not None}
+        if any(parameter in self.gradients for parameter in trained):
+            raise UserError("batch_loss uses a parameter of the model directly. Return it from step, as an output.")
+        named = chain(*map(dict.items, self.parts.values()))
+        self.used = {name for name, value in named if any(x in self.gradients for x in tensors_in(value))}
+        if "loss" in joined and "loss" not in self.used | joined.names_read:
+            raise UserError(
+                'step returns a "loss" that batch_loss never reads, and only the result of batch_loss is minimised. '
+                'Add outputs["loss"].mean() to that result. Or, if it is only to be logged, give it another name.'
+            )
+        self.terms = map_tensors(Tensor.detach, terms)
+
+    def loss_with_share(self, micro: Any, outputs: Outputs) -> Tensor:
+        """Its value is the whole loss. Its gradient, once counted for each sample, is this micro-batch's share."""
+        share = torch.zeros((), device=self.objective.device)
+        for name in (name for name in outputs if name in self.used):
+            firsts = [] if micro.is_repeat else tensors_in(self.parts[micro.number].get(name))
+            for value, first in zip_longest(tensors_in(outputs[name]), firsts):
+                if value.requires_grad:
+                    share = share + (value * self.gradients.get(first, 0)).sum()
+        loss = share * (micro.global_size / micro.size)
+        loss.data = self.terms["loss"].to(loss)  # an output of -inf, as of a mask, would make the share's value NaN
+        return loss
+
+
+class JoinedOutputs(dict[str, Any]):
+    """The outputs of many micro-batches, joined along the first dimension. What cannot be is refused if asked for."""
+
+    def __init__(self, parts: Sequence[Outputs]) -> None:
+        self.names, self.names_read = dict.fromkeys(chain(*parts)), set[str]()
+        for name in self.names:
+            values = [part[name] for part in parts if name in part]
+            if isinstance(values[0], list | tuple):
+                self[name] = list(chain(*values))
+            elif len({torch.as_tensor(value).shape[1:] for value in values}) == 1:
+                self[name] = widened(torch.cat([torch.atleast_1d(torch.as_tensor(value)) for value in values]))
+
+    def __getitem__(self, name: str) -> Any:
+        self.names_read.add(name)
+        if name in self.names and name not in self:
+            raise UserError(
+                f"step's '{name}' has another width in each micro-batch, so its shape would depend on the ranks. "
+                "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
+            )
+        return super().__getitem__(name)
+
+
+def compute_terms(batch_loss: Callable[[Outputs], Any], outputs: JoinedOutputs) -> Outputs:
+    """It runs outside autocast, since its backward pass has no loss scale, and small fp16 gradients would vanish."""
+    group, dist.group.WORLD = dist.group.WORLD, None  # or a library's loss would gather the outputs a second time
+    try:
+        result = batch_loss(outputs)
+    finally:
+        dist.group.WORLD = group
+    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    are_scalars = all(isinstance(term, Real) or getattr(term, "ndim", 1) == 0 for term in terms.values())
+    if not are_scalars or not isinstance(terms.get("loss"), Tensor):
+        raise UserError('batch_loss must return a scalar tensor, or a dict of scalars with a "loss". Take the mean.')
+    return terms
+
+
+def check_repeatable(first: Outputs, again: Outputs) -> None:
+    def is_same(one: Tensor, other: Tensor) -> bool:
+        tolerance = max(1e-3, 10 * torch.finfo(other.dtype).eps) * one.detach().norm()
+        return one.shape == other.shape and not (one.detach() - other.detach()).norm() > tolerance
+
+    for name, value in again.items():
+        pairs = zip(tensors_in(first.get(name)), tensors_in(value), strict=False)
+        if not all(is_same(one, other) for one, other in pairs if other.requires_grad):
+            raise UserError(
+                f"batch_loss runs each micro-batch twice when gradients accumulate, and step's output {name} was not "
+                "the same again. Draw from the global generators, and keep state in buffers."
+            )
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def as_input(tensor: Tensor) -> Tensor:
+    return widened(tensor).requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [map_tensors(function, part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

@@ -1,0 +1,116 @@
+"""BatchNorm over all ranks: torch's SyncBatchNorm, extended to the CPU, to idle ranks and to empty inputs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from ddp_extras import UserError
+
+END_OF_PASS = -1  # in place of a layer's number
+
+
+@dataclass
+class Peers:
+    """What the layers of one model share."""
+
+    names: list[str]
+    group: Callable[[], Any]  # a weak reference: a group cannot be copied, and must not outlive the job
+    is_repeat: bool = False  # this rank's micro-batch only keeps it in step with the others
+
+    def count_rows(self, layer: int, rows: int) -> int:
+        """Add up the ranks' rows. They must all be in the same layer, or their collectives would not match."""
+        shares = [torch.tensor([layer, rows]) for _ in range(dist.get_world_size())]
+        dist.all_gather(shares, shares[0].clone(), self.group())
+        layers, counts = torch.stack(shares).T.tolist()
+        if len(set(layers)) > 1:
+            names = " and ".join(self.names[number] for number in sorted(set(layers) - {END_OF_PASS}))
+            raise UserError(
+                f"Only some ranks called {names}, but a synchronised BatchNorm needs them all. Call it in every "
+                "forward pass, if only on no rows. Or use LayerNorm, or plain BatchNorm without --sync-batchnorm."
+            )
+        return int(sum(counts))
+
+
+class SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, peers: Peers) -> Tensor:
+        ctx.peers, total = peers, values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=peers.group())
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return SumOverRanks.apply(gradients[0], ctx.peers), None
+
+
+class SharedBatchNorm(nn.SyncBatchNorm):
+    peers: Peers
+    number: int
+    process_group = property(lambda self: self.peers.group())
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        own = x[:0] if self.peers.is_repeat else x
+        count = self.peers.count_rows(self.number, own.numel() // x.shape[1])
+        if x.device.type not in ("cuda", "xpu") or count < 2:
+            return self.normalise(x, own, count)
+        if self.peers.is_repeat:  # any finite values will do, but the backward pass must reach the collective
+            return x.tanh() + super().forward(own).sum().to(x.dtype)
+        return super().forward(x)
+
+    def normalise(self, x: Tensor, own: Tensor, count: int) -> Tensor:
+        """In plain operations, with the statistics of every rank's `own`."""
+        dtype, others = torch.promote_types(x.dtype, torch.float32), list(range(x.dim() - 1))
+        rows = own.movedim(1, -1).to(dtype)  # channels last
+        mean = SumOverRanks.apply(rows.sum(others), self.peers) / max(1, count)
+        squares = SumOverRanks.apply((rows - mean).square().sum(others), self.peers)
+        self.track(mean.detach(), squares.detach() / max(1, count - 1), count)
+        normalised = (x.movedim(1, -1) - mean) * (squares / max(1, count) + self.eps).rsqrt()
+        if self.affine:
+            normalised = normalised * self.weight + (0 if self.bias is None else self.bias)
+        return normalised.movedim(-1, 1).to(x.dtype)
+
+    def track(self, mean: Tensor, variance: Tensor, count: int) -> None:
+        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
+            return
+        if self.track_running_stats:
+            self.num_batches_tracked += 1
+        if self.track_running_stats and count:
+            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean.to(self.running_mean.dtype), momentum)
+            self.running_var.lerp_(variance.to(self.running_var.dtype), momentum)
+
+
+def share_batchnorm(model: nn.Module, step: Callable[..., Any], every_layer: bool) -> Callable[..., Any]:
+    """Convert the SyncBatchNorm layers in place, and with `every_layer` the plain ones. Return the step to use."""
+    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, SharedBatchNorm)
+    # A group of their own: in DDP's, an unused parameter changes the order of the backward pass's collectives.
+    peers = Peers([], weakref.ref(dist.new_group(timeout=timedelta(days=7))))
+    for name, module in model.named_modules():
+        if type(module) is nn.SyncBatchNorm or (every_layer and type(module) in plain):
+            module.__class__ = SharedBatchNorm
+            vars(module).update(peers=peers, number=len(peers.names))
+            peers.names.append(name)
+        elif every_layer and isinstance(module, _BatchNorm) and not isinstance(module, LazyModuleMixin):
+            kind = type(module).__name__
+            raise UserError(f"--sync-batchnorm cannot convert {name}, a {kind}. Use torch's own BatchNorm layers.")
+
+    def shared_step(*arguments: Any, context: Any) -> Any:
+        peers.is_repeat = context.is_repeat
+        outputs = step(*arguments, context=context)
+        peers.count_rows(END_OF_PASS, 0)
+        return outputs
+
+    return shared_step
