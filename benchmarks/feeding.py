@@ -31,9 +31,9 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.data import Data
 from workloads import SUBJECT, GraphModel, step
 
-from graph_data import program_graphs
-from neighbours import NeighbourSampler
-from node_data import citation_graph, with_reverse_relations
+from example.graph_data import program_graphs
+from example.neighbours import NeighbourSampler
+from example.node_data import citation_graph, with_reverse_relations
 
 BATCH = 256
 TASK = """

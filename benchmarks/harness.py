@@ -32,7 +32,7 @@ def new_folder() -> Path:
 
 @cache
 def project() -> Path:
-    """A generated project without its example's settings, so that the engine's defaults hold."""
+    """A generated project without its example's settings, so that train.py's own defaults hold."""
     folder = new_folder()
     made = Path(cookiecutter(str(ROOT), no_input=True, output_dir=folder, default_config={"replay_dir": str(folder)}))
     (made / "config.yaml").unlink()

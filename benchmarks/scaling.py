@@ -26,7 +26,7 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.nn import GraphConv, global_add_pool
 from workloads import SUBJECT, GraphModel, mlp, rows
 
-from graph_data import program_graphs
+from example.graph_data import program_graphs
 
 PLAIN_SCRIPT = """
 import os, torch, torch.distributed as dist

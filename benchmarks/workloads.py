@@ -17,8 +17,8 @@ from torch.utils.data import TensorDataset
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import AttentionalAggregation, HeteroConv, Linear, SAGEConv
 
-from graph_data import program_graphs, read_graphs
-from tu_folders import WALKS
+from example.graph_data import program_graphs, read_graphs
+from example.tu_folders import WALKS
 
 MOLECULES = Path(os.environ.get("MUTAGENICITY", harness.ROOT.parent / "shared" / "data" / "Mutagenicity"))
 

@@ -20,7 +20,7 @@ def generate(folder, template=ROOT, **answers):
 
 @pytest.fixture(scope="session")
 def project(tmp_path_factory):
-    """A default project, less its task and settings, so that tests see the engine's own defaults."""
+    """A default project, less its task and settings, so that tests see train.py's own defaults."""
     folder = generate(tmp_path_factory.mktemp("project"))
     (folder / "task.py").unlink()
     (folder / "config.yaml").unlink()

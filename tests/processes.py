@@ -48,6 +48,7 @@ def run_script(script, args, env, cwd, log):
     multiprocessing.set_start_method(env.get("START_METHOD", "fork"), force=True)
     torch.seed()
     sys.argv, sys.path[0] = [script, *args], os.path.dirname(script)
+    sys.path[1:] = [folder for folder in sys.path[1:] if Path(folder) != EXAMPLES.parent]  # only its own ddp_extras/
     try:
         runpy.run_path(script, run_name="__main__")
     except Exception:

@@ -29,7 +29,7 @@ import traceback
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, make_dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import chain, cycle, islice
@@ -155,7 +155,7 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
 
         objective.batch_loss = WholeBatchLoss(task.batch_loss, objective, seed_everything)
 
-    settings = vars(config) | vars(options)
+    settings = asdict(config) | asdict(options)
     optimizers, schedulers = build_optimizers(task, model, SimpleNamespace(**settings | lengths))  # usually one of each
     new_scaler = partial(torch.amp.GradScaler, device.type) if torch.__version__ >= "2.3" else torch.cuda.amp.GradScaler
     scaler = new_scaler(enabled=config.precision == "fp16")  # or small gradients round to zero
@@ -521,6 +521,8 @@ def load_on_every_rank(prepare: Any, load: Any, options: Any, seed: int) -> Row:
     for is_my_turn in (job.rank == 0, job.rank > 0 and job.local_rank == 0):
         seed_everything(seed, "data")
         data = (prepare or load)(options) if is_my_turn else data
+        if is_my_turn and HAS_EXTRAS and adapting.has_drawn(partial(seed_everything, seed, "data")):
+            data = None  # load again: filling a cache may draw numbers that reading it does not, and shift a split
         all_gather(None)
     seed_everything(seed, "data")
     return load(options) if prepare or data is None else data
@@ -534,8 +536,9 @@ def open_splits(task: Any, data: Row, options: Any, config: Config, stored: Row)
         if type(dataset) is torch_data.DataLoader and type(sampler).__name__ in ("RandomSampler", "SequentialSampler"):
             dataset, collate = dataset.dataset, collate or data[name].collate_fn
         splits[name.replace("validation", "val")] = Split(dataset, collate, config.seed, config.workers)
-    streams = [s for s in splits.values() if isinstance(s.dataset, torch_data.DataLoader | torch_data.IterableDataset)]
-    if HAS_EXTRAS or streams or task.sample_weights or task.sample_sizes:
+    is_indexed = all(hasattr(split.dataset, "__getitem__") for split in splits.values())
+    has_stream = any(isinstance(split.dataset, torch_data.IterableDataset) for split in splits.values())
+    if HAS_EXTRAS or has_stream or not is_indexed or task.sample_weights or task.sample_sizes:
         from ddp_extras.splits import extend_splits
 
         return splits, extend_splits(splits, task, data, config, stored, GraphCollate, all_gather, seed_everything, job)
@@ -992,7 +995,8 @@ def meet_other_ranks(address: str, port: int) -> dist.Store:
     if HAS_EXTRAS:
         job.lifeline = job.cleanup.enter_context(lifeline.Lifeline(job, address, port, fail))
     server = dist.TCPStore(address, port, timeout=timedelta(seconds=job.timeout))
-    store = dist.PrefixStore(str(server.add(f"starts of {job.rank}", 1)), server)  # keys outlive torchrun's restarts
+    job.attempt = server.add(f"starts of {job.rank}", 1)
+    store = dist.PrefixStore(str(job.attempt), server)  # keys outlive torchrun's restarts
     store.set(f"rank {job.rank}", socket.gethostname())
     with suppress(RuntimeError):
         store.wait([f"rank {rank}" for rank in range(job.size)])
