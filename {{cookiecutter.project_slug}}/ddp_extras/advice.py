@@ -1,0 +1,81 @@
+"""The cause and the fix for errors that Python, torch and PyG word badly."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+import yaml
+
+from ddp_extras import UserError
+
+PEER_LOST = "Lost contact with another rank. One that does not answer was killed (out of memory?) or cut off."
+FIXES = {  # by a pattern in the error's text
+    "out of memory": "Pass a smaller --micro-batch-size: gradients accumulate, so the batch stays the same.",
+    "more than 1 value per channel": "BatchNorm got one sample. Pass --drop-last, with a new --out-dir.",
+    "graph a second time": "train.py calls backward(), so step must not. Detach any tensor that outlives a step.",
+    "ready only once": "Reentrant activation checkpointing clashes with unused parameters. Pass use_reentrant=False.",
+    "does not require grad and does not have a grad_fn": (
+        "Warm-up and evaluation run without gradients. If step differentiates, put @torch.enable_grad() above it."
+    ),
+    "Too many open files|items of ancdata": "The open-file limit is too low. Raise `ulimit -n`, or pass --workers 0.",
+    "worker .pid|shared memory": "Loader workers may lack (shared) memory. Pass --workers 0, or enlarge /dev/shm.",
+    "default_collate|stack expects each": "If the samples do not stack into a batch, give the task a build_collate.",
+    "NCCL error|ncclSystemError|ncclUnhandledCudaError": (
+        "Set NCCL_DEBUG=INFO for the cause, and try NCCL_SOCKET_IFNAME or NCCL_P2P_DISABLE=1. "
+        "Under Slurm, ask for --gpus-per-node in place of --gpus-per-task."
+    ),
+    "device-side assert|CUDA error": "To see the true line, set CUDA_LAUNCH_BLOCKING=1, or pass --device cpu.",
+    "connectFullMesh|Unable to find address": "The ranks cannot connect. Check GLOO_SOCKET_IFNAME and firewalls.",
+    "add_self_loops|does not support bipartite": (
+        "On a relation between two types, use a layer that takes two, such as SAGEConv, with add_self_loops=False."
+    ),
+    "HeteroDataBatch' has no attribute 'batch": "A heterogeneous batch has one for each type: batch[node_type].batch.",
+    "Unsupported global": "Checkpoints and other ranks take plain values only. Use tensors, float() or .tolist().",
+}
+
+
+def explain_error(error: BaseException) -> str:
+    """The text to show. An error that may come from the user's code keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if known := explain_trainer_error(error):
+        return known
+    fix = next((fix for pattern, fix in FIXES.items() if re.search(rf"\b({pattern})\b", str(error))), "")
+    if not fix and (isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)):
+        return f"{PEER_LOST}\n  ({str(error)[:200].splitlines()[0]})"
+    return ("".join(traceback.format_exception(error)) + fix).rstrip()
+
+
+def explain_trainer_error(error: BaseException) -> str:
+    """The functions of train.py that it passed through tell what was being done, and their variables to what."""
+    calls = {frame.f_code.co_name: frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)}
+    cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None)  # torch.save hides it
+    if "read_launcher" in calls:
+        return find_bad_variable(os.environ, calls["read_launcher"].get("name", "RANK"))
+    if "meet_other_ranks" in calls and "create_server" in calls:
+        where = "MASTER_ADDR={address} MASTER_PORT={port}".format_map(calls["meet_other_ranks"])
+        advice = "Another job, or a second rank 0, may have that port. Choose another, and use one launcher."
+        return f"Rank 0 cannot listen at {where}: {cause or error}.\n{advice}"
+    if "read_settings" in calls and "load_task" not in calls and isinstance(error, OSError | yaml.YAMLError):
+        return f"Cannot read the settings in {calls['read_settings'].get('source')}: {cause or error}"
+    owners: list[Any] = [variables.get("self") for variables in calls.values()]
+    folder = next((owner.path for owner in owners if type(owner).__name__ == "RunFolder"), None)
+    if folder and cause and "read" not in calls:
+        what = folder / calls["save"]["name"] if "name" in calls.get("save", {}) else f"in {folder}"
+        return f"Cannot write {what}: {cause}. Earlier files are whole. Fix that and rerun, or pass another --out-dir."
+    return ""
+
+
+def find_bad_variable(env: Mapping[str, str], rank_name: str) -> str:
+    names = (rank_name, "WORLD_SIZE", "MASTER_PORT") if rank_name == "RANK" else (rank_name, "MASTER_PORT")
+    for name in names:
+        if not env.get(name, "").strip().isdecimal():
+            seen = f"{name}={env[name]!r}" if name in env else f"{name} is not set"
+            advice = "Set all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or none."
+            return f"{seen}, but this launch needs a whole number on each rank. {advice}"
+    return ""
