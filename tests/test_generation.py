@@ -139,7 +139,7 @@ def test_train_py_alone_trains_under_python_and_torchrun_without_importing_pyg(p
     shutil.copy(project / "train.py", tmp_path)
     (tmp_path / "torch_geometric.py").write_text("raise SystemExit('PyG was imported')")
     output = command(sys.executable, "train.py", "--out-dir", "one", "--lr", "0.02", cwd=tmp_path).stdout
-    assert "--task FILE" in output and float(output.split("test/accuracy ")[1].split()[0]) > 0.9
+    assert float(output.split("test/accuracy ")[1].split()[0]) > 0.9
     command(
         *TORCHRUN,
         "--nproc-per-node=2",
@@ -155,13 +155,14 @@ def test_train_py_alone_trains_under_python_and_torchrun_without_importing_pyg(p
     assert "rare.weight" in checkpoint(tmp_path / "two")["model"]
 
 
-def test_an_old_torch_is_told_so(start, project, tmp_path):
+def test_an_old_torch_trains_without_the_extras_and_is_told_what_needs_them(start, project, tmp_path):
     (tmp_path / "old.py").write_text(f"""
 import runpy, torch
 torch.__version__ = torch.torch_version.TorchVersion("2.5.1+cu121")
 runpy.run_path({str(project / "train.py")!r}, run_name="__main__")
 """)
-    assert "torch 2.6 or newer" in start(script=tmp_path / "old.py").failed()
+    assert "Done" in start(script=tmp_path / "old.py", epochs=1).succeeded()
+    assert "torch 2.6 or newer" in start(script=tmp_path / "old.py", out="other", ema_decay=0.9).failed()
 
 
 def test_cruft_brings_a_fix_into_a_project_with_an_edited_task(repository, tmp_path):

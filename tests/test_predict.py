@@ -111,7 +111,7 @@ def predict(model, batch): return model(batch).argmax(1)
 """
     head, settings, rest = (folder / "train.py").read_text().partition("# ---- The settings")
     (folder / "train.py").write_text(head + pasted + settings + rest)
-    Job(folder / "train.py", ["--out-dir", "run", "--epochs", "2"], [{}], folder).succeeded()
+    Job(folder / "train.py", ["--out-dir", "run", "--epochs", "2", "--lr", "0.02"], [{}], folder).succeeded()
     (folder / "task.py").write_text("raise SystemExit('This is not the task of that run.')")
     Job(folder / "predict.py", ["run"], rank_envs(2), folder).succeeded()
     assert [row["prediction"] for row in read(folder / "predictions.csv")] == ["3", "1", "2", "0"]

@@ -34,6 +34,7 @@ from ddp_extras import adapting, batch_loss, graphs, streams, weights
 from train import Row, UserError, job, on_rank_zero, say, seed_everything
 
 HERE = Path(__file__).resolve().parent
+FOR_PREDICTING = {"workers": 0, "compile": False, "init_from": None, "init_partial": False}  # over the stored settings
 CANNOT_PREDICT = "To predict, the task needs load_inputs(options, spec) and predict(model, batch)."
 
 
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--timeout", type=float, default=train.Config.timeout)
     own, flags = parser.parse_known_args(argv[1:])
     with train.distributed(own.device, own.timeout) as device:
-        trained = with_its_task(*on_rank_zero(read_checkpoint, argv[0]), flags)
+        path, checkpoint = on_rank_zero(read_checkpoint, argv[0])  # so the other nodes need not see the file
+        trained = with_its_task(path, checkpoint, flags)
         say(f"Using {trained.path} with {trained.config.task or 'the task in train.py'}")
         if train.convert("score", own.score, bool):
             say(json.dumps(score_splits(trained, device)))
@@ -123,7 +125,7 @@ class Trained:
 
 
 def with_its_task(path: str, checkpoint: Row, flags: Sequence[str] = ()) -> Trained:
-    stored = checkpoint["settings"] | {"workers": 0}
+    stored = checkpoint["settings"] | FOR_PREDICTING
     parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
     parser.add_argument("--task")
     if "task" not in parser.parse_known_args(flags)[0]:
@@ -179,9 +181,8 @@ def score_splits(trained: Trained, device: torch.device) -> Row:
         objective.batch_loss = batch_loss.WholeBatchLoss(task.batch_loss, objective, seed_everything)
     scores: Row = {}
     for name in names:
-        loader = splits[name].evaluation_loader(config, bool(task.batch_loss))
         job.seconds_left = job.timeout
-        scores |= train.evaluate(task, objective, loader, trained.context(name, data, objective.model))
+        scores |= train.evaluate(task, objective, splits[name], config, trained.context(name, data, objective.model))
     return scores
 
 
@@ -270,7 +271,7 @@ def cell(value: Any) -> str:
 def write_predictions(path: Path, parts: list[Any]) -> None:
     """The file appears whole or not at all."""
     _, _, sizes, samples, outputs = zip(*parts, strict=True)
-    joined = train.join(list(outputs))
+    joined = train.join_outputs(list(outputs))
     if left_out := [name for part in outputs for name in part if name not in joined]:
         raise UserError(f"predict's '{left_out[0]}' has another width in each batch. Return a list of rows.")
     order = torch.tensor(list(chain(*samples))).argsort()
