@@ -167,12 +167,16 @@ class Options:
     width: int = 2
 
 
+def load_data(options):
+    return {"train": list(torch.randn(40, 1, 2)), "val": list(torch.randn(9, 1, 2))}
+
+
 def build_model(options, spec):
     return nn.Linear(2, options.width)
 
 
 def step(model, batch):
-    return {"loss": model(batch[0]).square() + model(batch[0]).var()}
+    return {"loss": model(batch[:, 0]).square() + model(batch).var()}
 
 
 """
@@ -248,7 +252,7 @@ VERDICTS = {  # a variant of rows.py, flags, and what smoke must say. It fails e
         "def build_optimizer(model, config): return torch.optim.SGD(model[1].parameters(), config.lr)\n"
         "def before_step(model, context): model[0].requires_grad_(context.epoch >= 900)",
         "--epochs 1000",
-        "FAIL  one process|thawed, but no optimizer holds it",
+        "FAIL  one process|unfrozen, but no optimizer holds it",
     ),
     "a hidden cause gets no guess, and hides no other check": (
         "def before_step(model, context): model[0].bias.data += 0.01 * (len(sys.argv) > 99 or 'SMOKE_FOLDER' in os.environ)",

@@ -63,7 +63,7 @@ def likely_cause(lab: Lab, failure: str) -> str:
         ),
         f"state outside the state dict ({', '.join(loose[:5])}). Use context.step, or make it a buffer.": bool(loose),
         "layers built in the order of a set, which differs between processes. Use sorted().": (
-            "disagree on the model" in failure
+            bool(re.search(r"tensor \d+: .* on rank 0", failure))
         ),
     }
     return next((cause for cause, was_seen in findings.items() if was_seen), "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ddp_extras.task_checks import PARAMETERS, check_parameters
 from ddp_smoke.settings import Settings
 from ddp_smoke.tensors import has_running_statistics, identity, joined, reseed, sketch, summed_loss
 from ddp_smoke.traces import Stage, Trace
@@ -34,6 +36,8 @@ class SettingsProbe(SlicedTask):
     """Ends the run as soon as its settings are accepted."""
 
     def load_data(self, options: Any) -> Any:
+        for name in filter(self.has, PARAMETERS):  # train.py sees only the wrappers' parameters
+            check_parameters(name, getattr(self.task, name))
         raise SystemExit(0)
 
 
@@ -87,8 +91,7 @@ class Tracer(Probe):
         self.buffers_move |= self.now is not None and buffers != self.buffers
         norms = [module for module in model.modules() if has_running_statistics(module) and module.training]
         self.has_statistics |= any("BatchNorm" in type(norm).__name__ or norm.track_running_stats for norm in norms)
-        self.has_shared_norms |= any(self.real.sync_batchnorm or "Sync" in type(norm).__name__ for norm in norms)
-        self.has_shared_norms |= any("Shared" in type(norm).__name__ for norm in norms)
+        self.has_shared_norms |= any(re.search("Sync|Shared", type(norm).__name__) for norm in norms)
         self.buffers = buffers
         if self.stops and context.step + 1 == max(1, context.total_steps * 3 // 4) and os.environ.get("RANK") == "1":
             signal.raise_signal(signal.SIGTERM)

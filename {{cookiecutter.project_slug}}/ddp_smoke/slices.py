@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from ddp_extras.graphs import collate_unscanned, graphs_in, is_plain_in_memory, layouts_of, merge_types
 from ddp_extras.indices import under_subsets
 from ddp_extras.loaders import is_pyg_loader, take_apart
+from ddp_extras.streams import has_lanes, is_stream
 from ddp_smoke import Failure
 from train import GraphCollate
 
@@ -27,16 +28,8 @@ class Split:
     pyg_options: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def has_lanes(self) -> bool:
-        return (
-            callable(self.dataset)
-            and not hasattr(self.dataset, "__getitem__")
-            and not isinstance(self.dataset, Iterable)
-        )
-
-    @property
     def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset) or self.has_lanes
+        return is_stream(self.dataset)
 
     @property
     def length(self) -> int | None:
@@ -48,7 +41,7 @@ class Split:
     def some_samples(self, count: int, rows: list[int] | None = None) -> Iterator[Any]:
         """A stream's first, or else evenly spread ones, of all or of these rows."""
         if self.is_stream:
-            yield from islice(self.dataset(0, 1, 0) if self.has_lanes else self.dataset, count)
+            yield from islice(self.dataset(0, 1, 0) if has_lanes(self.dataset) else self.dataset, count)
             return
         chosen = rows or range(len(self.dataset))
         at_once = getattr(self.dataset, "__getitems__", None)
@@ -119,7 +112,7 @@ def repeated(rows: list[int], count: int) -> list[int]:
 
 
 def sliced_source(split: Split, rows: list[int], count: int) -> Any:
-    if split.has_lanes:
+    if has_lanes(split.dataset):
         return partial(short_lane, split.dataset, count)
     if split.is_stream:
         return (ShortStream if split.length is None else SizedShortStream)(split.dataset, count)

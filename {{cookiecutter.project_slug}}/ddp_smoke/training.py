@@ -20,11 +20,11 @@ def listed(names: list[str], most: int = 20) -> str:
 
 
 def unique_names(lab: Lab) -> str:
-    """The later of two functions silently replaces the earlier. Only the built-in task's are there to be replaced."""
+    """Of two functions with one name, the later silently replaces the earlier."""
     statements = ast.parse((PROJECT / "train.py").read_bytes()).body
     names = Counter(node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef))
     names.update(t.id for node in statements for t in getattr(node, "targets", []) if isinstance(t, ast.Name))
-    if twice := [name for name, count in names.items() if count > 1 + (name in ("load_data", "build_model", "step"))]:
+    if twice := [name for name, count in names.items() if count > 1]:
         raise Failure(f"train.py defines {listed(twice)} twice, and the later replaces the earlier. Rename yours.")
     return "train.py defines no name twice"
 
