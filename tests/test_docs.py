@@ -1,5 +1,6 @@
 """The docs say what the code does."""
 
+import inspect
 import os
 import re
 import shlex
@@ -11,9 +12,7 @@ import pytest
 from conftest import generate
 from processes import EXAMPLES, ROOT, Job, command
 
-from engine.settings.task import TASK_FUNCTIONS
-from engine.settings.values import free_names, help_texts
-from train import Config
+from train import MAY_CHANGE_ON_RESUME, OF_THE_MACHINE, TASK_FUNCTIONS, Config
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 
@@ -50,15 +49,13 @@ def test_the_readmes_commands_are_targets_of_the_makefiles():
 @pytest.mark.quick
 def test_the_settings_table_is_the_codes():
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \| (.*?)(?:: `.*)? \| (yes|) \|$", page("settings.md"), re.MULTILINE)
-    assert rows == [
-        (
-            f.name.replace("_", "-"),
-            str(f.default).lower(),
-            help_texts(Config)[f.name],
-            "yes" * (f.name in free_names(Config)),
-        )
+    source = "".join(map(inspect.getsource, Config.__mro__[:-1]))
+    helps = dict(re.findall(r"^    (\w+): .*  # (.*)", source, re.MULTILINE))
+    free = [*MAY_CHANGE_ON_RESUME, *OF_THE_MACHINE, *(f.name for f in fields(Config) if "Path" in f.type)]
+    assert sorted(rows) == sorted(
+        (f.name.replace("_", "-"), str(f.default).lower(), helps[f.name], "yes" * (f.name in free))
         for f in fields(Config)
-    ]
+    )
 
 
 @pytest.mark.quick
@@ -70,8 +67,8 @@ def test_every_name_of_a_task_is_documented_in_both_manuals():
 @pytest.mark.quick
 def test_the_readme_shows_the_loop_as_it_stands_in_the_source():
     shown, source = blocks(ROOT / "README.md", "python"), (EXAMPLES.parent / "train.py").read_text()
-    assert all(word in "".join(shown) for word in ("set_epoch", "no_sync", "backward", "optimizer.step"))
-    assert [block for block in shown if textwrap.indent(block, "    ") not in source] == []
+    assert all(word in "".join(shown) for word in ("zero_grad", "no_sync", "backward", "scaler.step"))
+    assert [block for block in shown if not any(textwrap.indent(block, " " * n) in source for n in (4, 12))] == []
 
 
 def test_python_in_the_docs_is_from_recipes_that_are_tested():
@@ -80,9 +77,10 @@ def test_python_in_the_docs_is_from_recipes_that_are_tested():
     assert shown and [block for block in shown if block not in recipes] == []
 
 
-def test_the_messages_in_troubleshooting_are_the_engines(project):
+def test_the_messages_in_troubleshooting_are_the_codes(project):
     cells = re.findall(r"^\| (`.*?`) \|", page("troubleshooting.md"), re.MULTILINE)
-    texts, source = re.findall("`(.*?)`", " ".join(cells)), (project / "train.py").read_text()
+    texts = re.findall("`(.*?)`", " ".join(cells))
+    source = "".join(path.read_text() for path in [project / "train.py", *project.glob("ddp_extras/*.py")])
     assert len(texts) > 15 and [text for text in texts if text not in source] == []
 
 

@@ -943,8 +943,9 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
             dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=limit)
             job.patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))  # for rightly long waits
             say(f"{job.size} rank(s) on {job.device.type} over {backend}")
-            for action in (dist.destroy_process_group, gc.collect, partial(all_gather, None)):
-                job.cleanup.callback(action)  # done last to first
+            for action in (dist.destroy_process_group, gc.collect, partial(delattr, job, "patient_group")):
+                job.cleanup.callback(action)  # done last to first; while a group lives, its threads can abort the exit
+            job.cleanup.callback(all_gather, None)  # no rank leaves before the others
             yield job.device
         except (Exception, SystemExit) as error:
             if job.size > 1 and not isinstance(error, InterruptedError) and getattr(error, "code", 1):
@@ -1039,12 +1040,12 @@ def watch_deadline(main_thread: int, closed: threading.Event) -> None:
             fail(f"No progress for {job.timeout:g} s. If a step is this slow, raise --timeout.\n{''.join(own)}")
 
 
-def fail(message: str) -> NoReturn:
+def fail(message: str) -> None:  # it ends this rank, from any thread
     if job.lifeline:
         job.lifeline.tell_all_ranks(message)
+    threading.Timer(1, os._exit, [1]).start()  # even if printing blocks; meanwhile the others say where they stand
     print(f"error on rank {job.rank}: {message}", file=sys.stderr, flush=True)
-    time.sleep(1)  # for the other ranks to say where they stand, before the launcher ends them
-    os._exit(1)
+    threading.Event().wait()
 
 
 def explain(error: BaseException) -> str:
