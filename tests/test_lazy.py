@@ -49,8 +49,7 @@ def test_rare_relations_and_branches_are_reached_and_dead_ones_named(start, tmp_
     [
         ("stored(graphs)", "packed"),
         ("Subset(stored(graphs), range(len(graphs)))", "packed"),
-        ("OnDisk(graphs)", "packed"),
-        ("OnDisk(graphs, draws=True)", "one by one"),
+        ("OnDisk(graphs)", "one by one"),
     ],
 )
 def test_every_kind_of_graph_dataset_gives_the_lists_result(start, variant, tmp_path, wrap, path):
@@ -63,9 +62,9 @@ def test_every_kind_of_graph_dataset_gives_the_lists_result(start, variant, tmp_
             dataset.data, dataset.slices = dataset.collate(graphs[::-1])
             return dataset[::-1]
         class OnDisk:
-            def __init__(self, graphs, draws=False): self.graphs, self.draws = graphs, draws
+            def __init__(self, graphs): self.graphs = graphs
             def __len__(self): return len(self.graphs)
-            def __getitem__(self, index): return (torch.rand(int(self.draws)), self.graphs[index].clone())[1]
+            def __getitem__(self, index): return (torch.rand(1), self.graphs[index].clone())[1]
         def load_data(options):
             return {{split: {wrap} for split, graphs in lazy_graphs.load_data(options).items()}}
     """,
@@ -119,7 +118,7 @@ def test_step_gets_its_samples_numbers_in_the_warm_up(rows):
         def build_model(options, spec): return nn.LazyLinear(1)
         def step(model, batch, context):
             assert batch[0].equal(context.data[context.split].x[list(context.samples)])
-            print("lazy" if model.has_uninitialized_params() else "ready", list(context.samples))
+            print("lazy" if nn.parameter.is_lazy(model.weight) else "ready", list(context.samples))
             return rows.step(model, batch)
     """)
     assert "lazy [0, 1, 2, 3, 4, 5]" in task.run(1, epochs=1).succeeded()

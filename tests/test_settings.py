@@ -140,6 +140,10 @@ def test_a_task_that_would_hide_a_module_is_refused(read, tmp_path):
             "optimizer's state",
         ),
         ("def build_model(options, spec): return nn.Embedding(2, 2, sparse=True)", "sparse=False"),
+        (
+            "def build_scheduler(optimizer, config): return torch.optim.lr_scheduler.ExponentialLR(optimizer, np.exp(-1))",
+            "scheduler's state",
+        ),
         ("def build_model(options, spec): pass", "not NoneType"),
         ("def build_model(options, spec): return nn.ReLU()", "no parameter to train"),
         ("def sample_weights(data): return [1, 2]", "must return 53 finite weights"),

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddp_extras import UserError
 from ddp_extras.bad_steps import BadSteps
+from ddp_extras.batch_loss import map_tensors
 from ddp_extras.buffers import STATISTICS, saved_buffers
 from ddp_extras.notices import listed, model_notices, parts_in_evaluation_mode
 from ddp_extras.task_checks import LR_HAS_TWO_OWNERS, parameters_of, reloaded
@@ -28,7 +29,6 @@ def add_guards(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_g
     splits["train"].hands_over_errors = True
     guards = Guards(run, task, BadSteps(run, objective, all_gather), all_gather)
     for optimizer in guards.optimizers:
-        reloaded(optimizer.state_dict()["param_groups"], "the optimizer's state")
         schedulers = [x for x in run.parts.values() if isinstance(x, LRScheduler) and x.optimizer is optimizer]
         optimizer.register_step_post_hook(partial(check_learning_rate, schedulers))
     if task.build_optimizer:  # it may draw random numbers, which must be the same on every rank
@@ -76,6 +76,8 @@ class Guards:
             self.task.before_step = lambda model, context: None  # the loop wraps DDP anew only after a before_step
         if progress.step.bit_count() == 1 or progress.step_in_epoch == 0:
             self.check_same_parameters()
+        for name, part in self.run.parts.items() if progress.step <= 1 else ():  # a step gives optimizers their state
+            reloaded(map_tensors(lambda _: None, part.state_dict()), f"the {name}'s state")
         if self.run.config.allow_local:
             self.share_buffers(statistics=False)
         validate_and_save(partial(self.with_evaluation_weights, self.bad_steps.checked_scores, score))
@@ -90,10 +92,8 @@ class Guards:
         self.begin_step()
 
     def begin_step(self) -> None:
-        config, is_due = self.run.config, self.run.progress.step.bit_count() <= 1  # steps 0, 1, 2, 4, 8 and so on
-        may_accumulate = config.micro_batch_size * torch.distributed.get_world_size() < config.batch_size
-        is_needed = (may_accumulate or config.micro_batch_budget) and not config.allow_local
-        self.checksums = checksums(self.parameters) if is_due and is_needed else {}
+        is_due = self.run.progress.step.bit_count() <= 1  # steps 0, 1, 2, 4, 8 and so on
+        self.checksums = checksums(self.parameters) if is_due and not self.run.config.allow_local else {}
         self.bad_steps.begin_step()
 
     def after_backward(self, is_usable: Callable[..., bool], result: Any, grad_norm: Tensor) -> bool:

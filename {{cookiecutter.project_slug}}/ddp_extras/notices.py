@@ -45,7 +45,7 @@ def settings_notice(config: Any, options: Any) -> str:
 
 
 def parts_in_evaluation_mode(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    found = {}
+    found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         found |= parts_in_evaluation_mode(child, f"{prefix}{name}.") if child.training else {prefix + name: child}
     return found

@@ -61,7 +61,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read the settings in {path}: {error}") from None
     if texts and not isinstance(texts, dict):
         raise UserError(f"{path} must hold lines of the form 'name: value', with a space after the colon.")
-    pairs = yaml.compose(content, yaml.BaseLoader).value if texts else []  # YAML itself keeps a repeated key's last
+    pairs = getattr(yaml.compose(content, yaml.BaseLoader), "value", [])  # YAML itself keeps a repeated key's last
     for name, count in Counter(key.value.replace("-", "_") for key, _ in pairs).items():
         if count > 1:
             raise UserError(f"'{name}' is given twice in {path}. Keep one.")
