@@ -125,7 +125,7 @@ def test_events_are_not_shuffled_unseen_and_a_memory_that_cannot_be_shared_is_na
     task = rows(GRAPH + LOADERS["TemporalDataLoader"][0] + memory)
     assert "Pass --no-shuffle" in task.run(shuffle=True).failed()
     output = task.run().failed()
-    assert "model.memory" in output and "Such memory cannot be shared" in output
+    assert "The replicas differ in" in output and "'memory'" in output and "--allow-local" in output
 
 
 def test_one_graph_with_masks_trains_whole_with_a_cached_lazy_layer_and_no_copy(rows, tmp_path):

@@ -213,6 +213,13 @@ def test_sparse_and_nested_attributes_are_left_to_pyg():
     assert batch.adj.to_dense().equal(torch.eye(5)) and [len(part) for part in batch.parts] == [5, 2]
 
 
+def test_a_sparse_attribute_that_some_graphs_lack_is_refused():
+    having = hetero()
+    having["a", "r", "a"].adj_t = torch.eye(2).to_sparse()
+    with pytest.raises(UserError, match="lack the sparse or nested attribute 'adj_t'"):
+        fetchers(train=[hetero(), having])[0]([0, 1])
+
+
 def test_changing_a_batch_in_place_leaves_later_batches_alone():
     packed, _ = fetchers(train=[hetero(), hetero()])
     first = packed([0, 1])

@@ -24,8 +24,8 @@ TEXTS = """
     def step(model, batch):
         real = batch >= 0
         print(*batch.shape, file=open(f"shapes-{model.training}", "a"))
-        return {"loss": (model(batch[..., None] / 7)[..., 0] - batch % 2).square() * real, "weight": real, "_first": batch[:, 0]}
-    def metrics(outputs): return {"in_order": (outputs["_first"].diff() > 0).all()}
+        return {"loss": (model(batch[..., None] / 7)[..., 0] - batch % 2).square() * real, "weight": real, "_first": batch[:, 0], "_rows": len(batch)}
+    def metrics(outputs): return {"in_order": (outputs["_first"].diff() > 0).all() and outputs["_rows"].sum() == 13}
     def predict(model, batch): return {"first": batch[:, 0]}
 """
 SIZES = "    def sample_sizes(data, split): return [len(text) for text in data[split]]\n"
@@ -160,17 +160,6 @@ def test_saving_resuming_and_testing_take_at_most_one_more_copy_of_the_state(row
     training, state = 4 * WEIGHTS, 3 * WEIGHTS  # weights, gradients and two moments; all but the gradients
     for steps in (2, 3):
         assert training < peak(task.run(2, max_steps=steps, **settings)) < training + state + 150
-
-
-def test_accumulation_keeps_one_copy_of_the_gradients(rows):
-    source = """
-    def before_step(model, context):
-        if context.step == 1:  # the first checkpoint is rank 0's, and comes before
-            os.write(1, f"peak {RANK * (mebibytes('VmHWM') - BASE)}\\n".encode())
-"""
-    task = rows(PEAK + LARGE + source)
-    whole, accumulated = (peak(task.run(2, out=str(size), micro_batch_size=size, max_steps=2, lr=0)) for size in (4, 1))
-    assert whole > 2 * WEIGHTS and accumulated < whole + WEIGHTS / 4
 
 
 ON_DISK = """

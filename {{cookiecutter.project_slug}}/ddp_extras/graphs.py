@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
@@ -62,8 +63,8 @@ def layouts_of(samples: Iterable[tuple[int, Any]]) -> Layouts:
     classes: dict[Any, type] = {}
     for number, sample in samples:
         for position, graph in graphs_in(sample).items():
-            if type(graph) is not (first := classes.setdefault(position, type(graph))):
-                raise UserError(f"graph {number} is a {type(graph).__name__} among {first.__name__}s. Use one class.")
+            if classes.setdefault(position, own := type(graph)) is not own:
+                raise UserError(f"graph {number} is a {own.__name__}, unlike the first. Use one class.")
             for store in graph.stores:
                 attributes = [layout_of(graph, store, name, value) for name, value in store._mapping.items()]
                 layouts.setdefault((position, store._key, tuple(attributes)), number)
@@ -83,7 +84,7 @@ def layout_of(graph: Any, store: Any, name: str, value: Any) -> tuple[str, Any, 
 
 
 def merge_types(layouts: dict[str, Layouts], known: Types) -> Types:
-    """Those of all splits, in the order first seen. What a checkpoint knows comes first, so that a run keeps its order."""
+    """Those of all splits, in the order first seen. A checkpoint's come first, so that a run keeps its order."""
     types = {position: {key: dict(known[position][key]) for key in known[position]} for position in known}
     origins = {
         (place, key, name): "the training data" for place in known for key in known[place] for name in known[place][key]
@@ -160,6 +161,10 @@ class GraphBatcher:
         return PackedGraphs(columns, self.template)(range(len(graphs)))
 
     def by_pyg(self, graphs: list[Any]) -> Any:
+        stores = (store for graph in graphs for store in graph.stores)
+        nested = Counter((store._key, name) for store in stores for name in store if is_nested(store[name]))
+        if names := [name for (_, name), count in nested.items() if count < len(graphs)]:
+            raise UserError(f"Some graphs lack the sparse or nested attribute '{names[0]}'. Give them an empty one.")
         batch = self.collate(graphs, **self.pyg_options)
         for key in filter(None, self.collate.empty):
             batch._slice_dict.setdefault(key, {})  # or to_data_list fails on a type that has only num_nodes
@@ -183,6 +188,14 @@ class GraphBatcher:
             packed = PackedGraphs(columns, template)
             return packed if self.equals_pygs(partial(packed, trial), graphs) else None
         return None
+
+
+def is_nested(value: Any) -> bool:
+    """Whether PyG joins it in a way of its own, so that an empty list cannot stand in for it."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Tensor | Mapping)
+    is_sparse = hasattr(value, "sparse_sizes") or getattr(value, "layout", torch.strided) is not torch.strided
+    return is_sparse or isinstance(value, Mapping)
 
 
 def is_same(one: Any, other: Any) -> bool:

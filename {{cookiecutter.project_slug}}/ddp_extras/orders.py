@@ -17,7 +17,7 @@ def weighted_order(weights: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class LongOrder:
-    """A permutation of range(length) that takes no memory, or that range if there is no generator. Slices of it are tensors."""
+    """A permutation of range(length), or that range itself if there is no generator. Slices of it are tensors."""
 
     def __init__(self, length: int, generator: torch.Generator | None) -> None:
         self.length = length

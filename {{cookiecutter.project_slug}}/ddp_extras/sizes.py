@@ -1,4 +1,4 @@
-"""Split a batch into micro-batches by the sizes of its samples. Any split gives the same gradient, so pick a fast one."""
+"""Split a batch into micro-batches by the sizes of its samples. All ways give one gradient, so take a fast one."""
 
 from __future__ import annotations
 
@@ -94,15 +94,17 @@ def metrics_in_order(metrics: Any, splits: dict[str, Any], outputs: dict[str, An
     """Call the task's metrics with outputs in the split's order, though they were computed largest first."""
     split = splits[context.split]
     is_sorted = getattr(split.cut_by_size, "func", None) is cut_largest_first
-    return metrics(InOrder(outputs, split.sizes) if is_sorted else outputs, context=context)
+    return metrics(InOrder(outputs, split.sizes, split.passes) if is_sorted else outputs, context=context)
 
 
 class InOrder(dict[str, Any]):
-    def __init__(self, outputs: dict[str, Any], sizes: Tensor) -> None:
+    def __init__(self, outputs: dict[str, Any], sizes: Tensor, passes: int) -> None:
         self.outputs, places = outputs, sizes.argsort(descending=True, stable=True).argsort()
         for name, rows in outputs.items():
             if len(rows) == len(places):
                 self[name] = rows[places] if isinstance(rows, Tensor) else [rows[place] for place in places.tolist()]
+            elif len(rows) == passes:  # step returned a single number
+                self[name] = rows
 
     def __missing__(self, name: str) -> Any:
         raise UserError(

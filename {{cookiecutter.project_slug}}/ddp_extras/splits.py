@@ -31,11 +31,10 @@ def extend_splits(
     seed_everything: Any,
     job: Any,
 ) -> dict[str, Any]:
-    """Replace the splits. Return what checkpoints must remember, which comes back as `stored`. Every rank calls this."""
+    """Replace the splits. Return what checkpoints must remember, to come back as `stored`. Every rank calls this."""
     batching = {"plain_order": stored.get("plain_order", False), "lane_size": stored.get("lane_size")}
     for name, plain in list(splits.items()):
-        source = data[name] if name in data else data["validation"]
-        split = splits[name] = extended(name, source, plain, job)
+        split = splits[name] = extended(name, data[name], plain, job)
         vars(split).update(config=config, batching=batching, seed_everything=seed_everything)
         seed_everything(config.seed, "scan", name)
         if task.sample_sizes and (given := task.sample_sizes(data, name)) is not None:
@@ -44,9 +43,7 @@ def extend_splits(
             split.weights = one_for_each_sample(split, "weights", task.sample_weights(data))
         if streams.is_stream(split.dataset):
             split.collate = split.collate or partial(graphs.collate_unscanned, graph_collate=graph_collate, known={})
-            streams.check_stream(
-                split, config.batch_size, config.micro_batch_size or max(3, -(-config.batch_size // 8))
-            )
+            streams.check_stream(split, config.batch_size, config.micro_batch_size or 3)
     batching |= extend_for_graphs(splits, config, stored, graph_collate, all_gather, job)
     for split in splits.values():
         split.cut_by_size = choose_cut(split, config, job, keeps_order=bool(task.batch_loss))
@@ -60,7 +57,7 @@ def extend_splits(
 
 def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
     """What can be known of a split without reading a sample."""
-    collate, pyg_options = plain.collate, {}
+    collate, pyg_options = plain.collate, dict[str, Any]()
     if isinstance(source, DataLoader):
         say(job, f"{name}: {loaders.WHAT_IS_USED}")
         tasks_collate = None if collate is source.collate_fn else collate
@@ -86,7 +83,7 @@ def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
 
 def extend_for_graphs(splits: Any, config: Any, stored: Any, graph_collate: Any, all_gather: Any, job: Any) -> Any:
     """All splits get the types of all. Graphs that are slow to read are not scanned again on resuming."""
-    scans = {}
+    scans: dict[str, Any] = {}
     for name, split in splits.items():
         earlier = None if config.accept_changes else stored.get("scans", {}).get(name)
         if not split.collate and not split.read_whole:
@@ -222,6 +219,11 @@ class IndexedSplit(ExtendedSplit):
     def training_loader(self, config: Any) -> Any:
         self.name_idle_ranks(config)
         return super().training_loader(config)
+
+    def evaluation_loader(self, config: Any, in_batches: bool = False) -> Any:
+        if self.is_padded:
+            self.passes = len(self.cut(config.micro_batch_size, range(len(self))))
+        return super().evaluation_loader(config, in_batches)
 
     def preview(self, most: int, size: int, *first: Any) -> Iterator[Any]:
         """It leaves out what cannot be read, since the step that needs such a sample will name it."""

@@ -128,7 +128,7 @@ class StreamLoader:
         self.job.seconds_left = math.inf  # until the first forward pass: a resumed run reads its way to its place
         sources, ranks = zip_longest(*self.sources(), fillvalue=([], 0.0)), self.job.size
         for step in count(self.first_step):
-            shares = next(sources, [([], 0.0)])
+            shares: Any = next(sources, [([], 0.0)])
             own = sorted((micro for share, _ in shares for micro in share), key=lambda micro: micro.number)
             sizes = self.agree_on_sizes({micro.number: micro.size for micro in own}, mark=shares[0][1])
             if not any(sizes):
@@ -170,8 +170,8 @@ def check_stream(split: Any, batch_size: int, most: int) -> None:
     first, second = (digest(read_start(Reader(split, batch_size, batch_size), steps=2)) for _ in range(2))
     if first != second:
         raise UserError(f"The {split.name} stream gives other samples each time that it is opened. {SEED_IT}")
-    lanes = math.ceil(batch_size / most)
-    starts = read_start(Reader(split, lanes * most, most), steps=1) if has_lanes(split.dataset) else []
+    has_two_lanes = has_lanes(split.dataset) and most < batch_size
+    starts = read_start(Reader(split, 2 * batch_size, batch_size), steps=1) if has_two_lanes else []
     if len(starts) > 1 and digest(starts[0].batch) == digest(starts[1].batch):
         raise UserError(
             f"Lanes 0 and 1 of the {split.name} stream begin with the same samples, which would count twice. "
