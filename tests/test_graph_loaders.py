@@ -1,10 +1,12 @@
 """PyG's loaders as splits: on two ranks each sees every seed once an epoch, and resumes."""
 
+import sys
+
 import pytest
 import torch
 import torch_geometric.typing as backends
-from oracle import plain_in_order
-from processes import assert_close, assert_same_run, checkpoint
+from oracle import IN_ORDER, plain_in_order
+from processes import assert_close, assert_same_run, checkpoint, command, flags
 from test_objectives import STOPPING
 
 GRAPH = """
@@ -150,6 +152,24 @@ def test_one_graph_with_masks_trains_whole_with_a_cached_lazy_layer_and_no_copy(
         (model(task.X, task.EDGES)[:40, 0] - task.GRAPH.y[:40]).square().mean().backward()
         optimizer.step()
     assert_close(checkpoint(tmp_path / "run")["model"], model.state_dict())
+
+
+def test_workers_that_are_not_forked_get_packed_graphs_and_streams(rows, project, tmp_path):
+    task = rows("""
+    from torch_geometric.data import Data
+    if "NO_FORK" in os.environ:
+        torch.multiprocessing.set_start_method("forkserver", force=True)
+        torch.multiprocessing.set_forkserver_preload(["torch", "torch_geometric"])
+    GRAPHS = [Data(x=table(1 + n % 4, n)[0]) for n in range(26)]
+    def lanes(lane, lanes, epoch): return GRAPHS[lane::lanes]
+    def load_data(options): return {"train": GRAPHS, "val": lanes}
+    def step(model, batch): return {"loss": model(batch.x).square()}
+""")
+    settings = {"epochs": 1, "micro_batch_size": 8}
+    task.run(1, out="plain", **settings).succeeded()
+    words = flags(**IN_ORDER | settings, task=task.path, out_dir=tmp_path / "run", device="cpu", workers=1)
+    command(sys.executable, project / "train.py", *words, env={"NO_FORK": 1})
+    assert_same_run(tmp_path / "run", tmp_path / "plain")
 
 
 def test_samples_that_are_a_graph_and_a_label_match_the_plain_loop(rows, tmp_path):

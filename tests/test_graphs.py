@@ -1,5 +1,6 @@
 """Graph batches equal PyG's own on graphs that were padded by hand, on the packed and on the general path."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -33,12 +34,16 @@ class Pair(Data):
         return None if key == "stacked" else super().__cat_dim__(key, value, *args, **kwargs)
 
 
+def fetch_samples(split, samples):
+    return split.fetch(trainer.MicroBatch(0, 0, samples, len(samples), len(samples)))
+
+
 def fetchers(**data):
     """From sample numbers to a batch of the train split: with packing, and with no room for it."""
     task, found = SimpleNamespace(**dict.fromkeys(trainer.TASK_FUNCTIONS)), []
     for config in (trainer.Config(pack_gb=1), trainer.Config(pack_gb=-1)):
         split = trainer.open_splits(task, data, None, config, {})[0]["train"]
-        found.append(split.read_whole or split.read)
+        found.append(split.read_whole or partial(fetch_samples, split))
     return found
 
 

@@ -86,7 +86,7 @@ def test_an_endless_stream_that_draws_at_random_gives_one_result(rows, tmp_path)
 """
         + STOPPING
     )
-    assert "Pass --max-steps" in task.run().failed()
+    assert "--max-steps" in task.run().failed()
     task.run(1, out="one", max_steps=9, log_every=4).succeeded()
     task.run(3, env={"STOP": 5}, max_steps=9, log_every=4, workers=1).failed()
     task.run(2, max_steps=9, log_every=4).succeeded()

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset
 
 from ddp_extras import UserError, advice, graphs, loaders, orders, scanning, sizes, streams
 from ddp_extras.indices import chosen_rows, read_rows, under_subsets
+from ddp_extras.notices import listed
 from ddp_extras.workers import for_transport
 
 TrainsSplit: Any = object  # `new_split` puts train.py's own class here, since an extra does not import train.py
@@ -132,8 +133,6 @@ def check_training(split: Any, source: Any, config: Any) -> None:
         raise UserError("The train data is events in time order, which shuffling would lose. Pass --no-shuffle.")
     if config.drop_last and 0 < len(split) < config.batch_size:
         raise UserError(f"--drop-last leaves none of the {len(split)} samples. Pass a smaller --batch-size.")
-    if not len(split) and not config.max_steps:
-        raise UserError("The train stream has no length, so the schedule has no end. Pass --max-steps.")
     if not len(split) and config.schedule == "step":
         raise UserError("--schedule step counts epochs, and the train stream has no length. Choose another schedule.")
 
@@ -179,31 +178,22 @@ class ExtendedSplit(TrainsSplit):
 class IndexedSplit(ExtendedSplit):
     hands_over_errors = False  # in place of a batch that cannot be read, so that its step can be skipped
 
-    def read(self, samples: Sequence[int]) -> Any:
-        if self.read_whole:
-            return self.read_whole(samples)
-        return (self.collate or default_collate)(self.samples(list(samples)))
-
-    def samples(self, numbers: list[int]) -> list[Any]:
-        at_once = getattr(self.dataset, "__getitems__", None)
-        return at_once(numbers) if at_once else [self.dataset[number] for number in numbers]
-
     def fetch(self, micro: Any) -> Any:
-        if not self.read_whole:  # it uses no random numbers, and seeding takes as long as it does
-            self.seed_everything(self.seed, "fetch", micro.step, micro.number)
+        if self.read_whole:
+            return for_transport(self.read_whole(micro.samples))
         try:
-            return for_transport(self.read(micro.samples))
+            return for_transport(super().fetch(micro))
         except Exception as error:
             culprits = [number for number in micro.samples if self.is_unreadable(number)] or micro.samples
-            named = ", ".join(map(str, culprits[:5])) + (f" and {len(culprits) - 5} more" if culprits[5:] else "")
-            message = f"{advice.explain_error(error).rstrip()}\nThat was in reading {self.name} sample {named}."
+            where = f"That was in reading {self.name} sample {listed(culprits)}."
+            message = f"{advice.explain_error(error).rstrip()}\n{where}"
         if self.hands_over_errors:
             return UserError(message)
         raise UserError(f"{message} Fix or remove it; a run then resumes with --accept-changes.")
 
     def is_unreadable(self, number: int) -> bool:
         with suppress(Exception):
-            self.samples([number])
+            self.dataset[number]
             return False
         return True
 
@@ -236,6 +226,8 @@ class IndexedSplit(ExtendedSplit):
 
 
 class StreamSplit(ExtendedSplit):
+    spare: Any = None  # the micro-batch that an idle rank repeats
+
     def __len__(self) -> int:
         with suppress(TypeError):
             return len(self.dataset)

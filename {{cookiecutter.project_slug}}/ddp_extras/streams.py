@@ -116,7 +116,7 @@ class StreamLoader:
     def __init__(self, reader: Reader, job: Any) -> None:
         self.reader, self.job, self.sampler, self.first_step = reader, job, self, -1
         self.parts = math.ceil(reader.batch_size / reader.most)  # of a whole step
-        self.spare = read_start(replace(reader, drop_last=False), steps=1)[0]  # what an idle rank repeats
+        self.spare = reader.split.spare = reader.split.spare or read_start(replace(reader, drop_last=False), steps=1)[0]
 
     def set_epoch(self, epoch: int) -> None:
         self.reader.epoch = epoch
