@@ -215,6 +215,19 @@ def test_batchnorm_that_was_singled_out_stays_frozen_and_any_other_is_announced(
     assert "BatchNorm sees" not in task.run(1, out="one").succeeded()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_no_rank_calls_step_on_a_batch_that_one_rank_cannot_read(rows, tmp_path, precision):
+    task = rows("""
+        def step(model, batch, context):
+            assert context.split == "val" or context.step % 4 != 2
+            return rows.step(model, batch)
+        def batch_loss(outputs): return outputs["loss"].mean() / 64
+    """)
+    output = task.run(env={"BROKEN": "train:21"}, skip_bad_steps=3, precision=precision).succeeded()
+    assert output.count("That was in reading train sample 21.") == 3 and checkpoint(tmp_path / "run")["bad_steps"] == 3
+    assert all(row["train/skipped"] >= 1 / 4 for row in log_rows(tmp_path / "run"))
+
+
 def test_an_optimizers_noise_is_one_processs(rows, tmp_path):
     task = rows("""
         class Noisy(torch.optim.SGD):

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from ddp_extras.batchnorm import SharedBatchNorm
+
 from ddp_extras.settings_checks import defaults_of
 
 
@@ -59,7 +61,7 @@ def model_notices(model: nn.Module, optimized: set[Any], config: Any, ranks: int
     norms = [
         layer for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
     ]
-    are_shared = all(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
+    are_shared = all(isinstance(layer, SharedBatchNorm) for layer in norms)
     seen = config.micro_batch_size * (ranks if are_shared else 1)
     if norms and seen < config.batch_size:
         yield (
