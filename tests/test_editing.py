@@ -202,7 +202,7 @@ def test_the_loop_steps_through_the_scaler_and_learns_in_fp16_what_a_plain_loop_
 
 NO_SET_EPOCH = "-        loader.sampler.set_epoch(progress.epoch)  # or every epoch has the same order\n"
 BACKWARD = "             scaler.scale(loss_sum * (ranks / expected_items)).backward()\n"
-NAME_TWICE = "+def copy_to() -> None: ...\n def main(argv: Sequence[str] | None = None) -> Row:\n"
+NAME_TWICE = "+def copy_to() -> None: ...\n # ---- The loop. It runs on every rank.\n"
 
 
 @pytest.mark.parametrize(
