@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from ddp_extras.batchnorm import SharedBatchNorm
-
 from ddp_extras.settings_checks import defaults_of
 
 
