@@ -11,6 +11,9 @@
 ended=no
 trap 'ended=yes' TERM
 
+# Without ddp_extras/, train.py finds its folder after a requeue only if it is named.
+[ -d ddp_extras ] || grep -qs '^out.dir:' config.yaml || set -- --out-dir "runs/slurm-$SLURM_JOB_ID" "$@"
+
 python=python3
 [ -x .venv/bin/python ] && python=.venv/bin/python
 srun --wait=120 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${PYTHON:-$python}" train.py "$@"

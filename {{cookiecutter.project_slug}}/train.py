@@ -809,7 +809,7 @@ class Run:
         loss, items, stops, saves, norm = torch.cat([result.totals, grad_norm.to(result.totals)[None]]).tolist()
         self.must_stop, self.must_save, is_finite = stops > 0, saves > 0, math.isfinite(loss + norm)
         scaler, lr = self.parts["scaler"], self.parts["optimizer"].param_groups[0]["lr"]
-        if not is_finite and not (scaler.is_enabled() and scaler.get_scale() >= 2**-8):  # fp16 tries a lower scale
+        if not is_finite and not (scaler.is_enabled() and scaler.get_scale() > 2**-8):  # fp16 tries a lower scale
             raise UserError(f"The loss or gradient is not finite in step {self.progress.step + 1}. Try a lower --lr.")
         self.progress.sums.add(result.sums if math.isfinite(loss) else {}, "train/")
         if job.rank == 0:  # these are the same on every rank
@@ -937,7 +937,7 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
         try:
             if address == "127.0.0.1":  # nothing is authenticated, so stay off the network
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-            store = meet_other_ranks(address, port) if job.size > 1 else dist.HashStore()
+            store = meet_other_ranks(address, port)
             job.device, backend = choose_device(device)
             limit = timedelta(seconds=min(2 * timeout + 10, 1e6))  # our deadline comes first, since it can say more
             dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=limit)
@@ -988,17 +988,17 @@ def meet_other_ranks(address: str, port: int) -> dist.Store:
     """Torch would say only "1/2 clients joined". This names the ranks that are missing."""
     if torch.multiprocessing.parent_process() and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("mp.spawn ran inside torchrun, so ranks are doubled. Drop mp.spawn, and call main() directly.")
-    if job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or torchrun serves the store
+    if port and job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or torchrun serves it
         # The store has no authentication, so on one machine it listens on loopback alone.
         listener = socket.create_server((address if address == "127.0.0.1" else "", port)).detach()
         libuv = torch.__version__ >= "2.8"  # before that, it could not take over a socket
         job.server = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener, use_libuv=libuv)
     if HAS_EXTRAS:
         job.lifeline = job.cleanup.enter_context(lifeline.Lifeline(job, address, port, fail))
-    server = dist.TCPStore(address, port, timeout=timedelta(seconds=job.timeout))
+    server = dist.TCPStore(address, port, timeout=timedelta(seconds=job.timeout)) if port else dist.HashStore()
     job.attempt = server.add(f"starts of {job.rank}", 1)
     store = dist.PrefixStore(str(job.attempt), server)  # keys outlive torchrun's restarts
-    store.set(f"rank {job.rank}", socket.gethostname())
+    store.set(f"rank {job.rank}", getattr(job.lifeline, "node", socket.gethostname()))
     with suppress(RuntimeError):
         store.wait([f"rank {rank}" for rank in range(job.size)])
     hosts = [store.compare_set(f"rank {rank}", "?", "") for rank in range(job.size)]  # "?" comes back if it is absent
@@ -1074,10 +1074,9 @@ def on_rank_zero(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call it on rank 0, with no deadline, and give its result to all. Every rank must call this."""
     seconds_left, job.seconds_left = job.seconds_left, math.inf
     group, dist.group.WORLD = dist.group.WORLD, None  # or a library such as torchmetrics would wait for the others
-    try:
+    with ExitStack() as leaving:
+        leaving.callback(setattr, dist.group, "WORLD", group)
         result = function(*arguments) if job.rank == 0 else None
-    finally:
-        dist.group.WORLD = group
     result, job.seconds_left = broadcast(result), seconds_left
     return result
 
@@ -1197,4 +1196,5 @@ if __name__ == "__main__":
         say(str(stop))
         sys.exit(75)  # "try again", for a scheduler
     except Exception as error:
+        time.sleep(0 if os.getenv("LOCAL_RANK", "0") == "0" else 5)  # one rank speaks, and torchrun ends the rest
         sys.exit(f"error: {explain(error)}")

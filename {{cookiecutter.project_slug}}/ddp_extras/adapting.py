@@ -18,9 +18,11 @@ from ddp_extras import (
     batchnorm,
     changes,
     cpu_tuning,
+    devices,
     exact_sums,
     guards,
     history,
+    lifeline,
     odd_gradients,
     weights,
 )
@@ -41,6 +43,8 @@ def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new
 
 
 def adapt_run(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_gather: Callable[[Any], Any]) -> None:
+    devices.check_devices(job.device, run.config.device, run.config.precision, all_gather)
+    lifeline.lift_torch_timeout()
     if run.config.ema_decay:
         averaging.add_average(run, run.config.ema_decay)
     odd_gradients.allow_odd_gradients(run, objective)
@@ -85,10 +89,13 @@ def decay_groups(parameters: list[Any], config: Any) -> list[dict[str, Any]]:
 
 def claim_folder(new: str, config: Any, options: Any, job: Any) -> str:
     """On rank 0. Lock the run's folder against other jobs, and return the name to use if there is no --out-dir."""
-    new = history.keep_over_restarts(new, config, options, getattr(job, "attempt", 1))
+    new = history.keep_over_restarts(new, config, options, job.attempt)
     folder = config.out_dir or Path(new).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = job.cleanup.enter_context((folder / ".lock").open("a"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = job.cleanup.enter_context((folder / ".lock").open("a"))
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Pass another --out-dir.") from None
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system releases it, however the job ends
     except (BlockingIOError, PermissionError):
