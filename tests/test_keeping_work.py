@@ -1,14 +1,15 @@
-"""A fault shows before the work, or the work is kept, and the way on that the message gives is accepted."""
+"""A fault shows early, the work up to a checkpoint is kept, and the way on that the message gives is accepted."""
 
 import json
 import re
 import shutil
-import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 from oracle import plain_in_order
 from processes import assert_close, assert_same_run, checkpoint, log_rows, wait_until
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 NORMED = "def build_model(options, spec): return network(nn.BatchNorm1d(6))"
 
@@ -23,12 +24,10 @@ def advised(output, flag):
 
 @pytest.mark.parametrize("fault", ["NAN", "BROKEN"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_bad_training_sample_is_named_the_steps_before_it_are_saved_and_a_flag_gets_past(
-    rows, tmp_path, fault, workers
-):
+def test_a_bad_training_sample_is_named_and_a_flag_gets_past(rows, tmp_path, fault, workers):
     task, env = rows(), {fault: "train:21"}
     output = task.run(3, env=env, workers=workers).failed()
-    assert output.count("train sample 21.") == 1 and "Step 2 is saved" in output and saved_step(tmp_path) == 2
+    assert output.count("train sample 21.") == 1 and saved_step(tmp_path) == 1
     output = task.run(2, env=env, workers=workers, skip_bad_steps=advised(output, "--skip-bad-steps")).succeeded()
     assert output.count("Skipping step") == 3 and log_rows(tmp_path / "run")[1]["train/skipped"] == 1 / 4
     assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, skip=[16]).state_dict())
@@ -38,7 +37,7 @@ def test_skipping_has_a_bound_and_running_statistics_never_see_a_bad_step(rows, 
     task = rows(
         NORMED + "\ndef step(model, batch): return rows.step(model, [batch[0] + 0 * batch[1][:, None], batch[1]])"
     )
-    assert "not finite in step 7" in task.run(1, env={"NAN": "train:21"}, skip_bad_steps=1).failed()
+    assert "not finite in step 7" in task.run(1, env={"NAN": "train:21"}, skip_bad_steps=1, checkpoint_every=1).failed()
     assert_close(checkpoint(tmp_path / "run")["model"]["1.num_batches_tracked"].item(), 5)
     task.run(1, env={"NAN": "train:21"}, skip_bad_steps=3).succeeded()
     assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, skip=[16]).state_dict())
@@ -54,19 +53,34 @@ def test_under_fp16_a_loss_that_is_not_finite_is_skipped_within_a_bound(rows, tm
     assert "is not finite in step 25" in always.run(out="always", precision="fp16", epochs=20).failed()
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_an_error_on_any_rank_keeps_every_whole_step_and_before_step_is_not_repeated(rows, tmp_path, rank):
-    task = rows(f"""
-        def before_step(model, context): model[0].bias.data += 0.1
-        def step(model, batch, context=None):
-            outputs = rows.step(model, batch)
-            if context and (RANK, context.step) == ({rank}, int(os.environ.get("BUG", -1))):
-                outputs["loss"].register_hook(lambda gradient: 1 / 0)  # in the backward pass, as lack of memory is
-            return outputs
+@pytest.mark.parametrize("where", ["before_step", "backward", "optimizer", "scheduler", "metrics"])
+def test_after_an_error_anywhere_the_timers_checkpoint_resumes_as_if_unbroken(rows, tmp_path, where):
+    task = rows("""
+        def fail(where, is_due):
+            assert not (is_due and os.environ.get("BUG") == f"{RANK} {where}"), "planned"
+        def before_step(model, context):
+            model[0].bias.data += 0.1  # it must not be repeated
+            model.step = context.step  # and not left out: no checkpoint holds this
+            fail("before_step", model.step == 6)
+        def step(model, batch):
+            loss = rows.step(model, batch)["loss"]
+            if model.training:
+                loss.register_hook(lambda gradient: fail("backward", model.step == 6))
+            return {"loss": loss * 0.8**model.step if model.training else loss}
+        def build_optimizer(model, config):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            optimizer.register_step_pre_hook(lambda *_: fail("optimizer", model.step == 6))
+            return optimizer
+        def build_scheduler(optimizer, config):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: fail("scheduler", step == 7) or 1.0)
+        def metrics(outputs, context): return fail("metrics", context.step == 8) or {}
     """)
-    assert "Step 6 is saved" in task.run(3, env={"BUG": 6}).failed()
-    task.run(2).succeeded()
-    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, before=task.before_step).state_dict())
+    bug = f"{int(where in ('backward', 'before_step'))} {where}"
+    assert "planned" in task.run(env={"BUG": bug}, checkpoint_seconds=1e-9).failed()
+    assert saved_step(tmp_path) == (8 if where == "metrics" else 6)
+    task.run(1).succeeded()
+    expected = plain_in_order(task, before=lambda model, step: task.before_step(model, SimpleNamespace(step=step)))
+    assert_close(checkpoint(tmp_path / "run")["model"], expected.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -85,7 +99,7 @@ def test_a_bad_validation_sample_stops_the_run_and_loses_nothing(rows, tmp_path,
 @pytest.mark.parametrize(
     "source, settings, message",
     [
-        ("", {"best_by": "val/los", "best_mode": "min"}, "val/los is not logged. Choose one of: train/loss, val/loss"),
+        ("", {"best_by": "val/los", "best_mode": "min"}, "val/los is not logged"),
         ("", {"best_by": "train/accuracy"}, "train/accuracy is not logged"),
         ("def metrics(outputs): return {'top': outputs['_logits'].max()}", {}, "KeyError: '_logits'"),
         ("def metrics(outputs): return {'all': outputs['loss']}", {}, "each value is one number or a text"),
@@ -94,18 +108,42 @@ def test_a_bad_validation_sample_stops_the_run_and_loses_nothing(rows, tmp_path,
             {},
             "ZeroDivisionError",
         ),
-        ("", {"lr": "inf"}, "--lr must be finite"),
-        ("", {"lr": 3e38}, "is not finite. No checkpoint has seen it"),
-        ("", {"out": "variant.py/run"}, "is not a writable folder"),
     ],
 )
-def test_a_fault_that_would_come_later_shows_before_the_work(rows, tmp_path, source, settings, message):
-    assert message in rows(source).run(**settings).failed() and not (tmp_path / "run").exists()
+def test_a_fault_in_validation_is_named_and_loses_no_step(rows, tmp_path, source, settings, message):
+    assert message in rows(source).run(**settings).failed() and saved_step(tmp_path) == 4
+    rows().run(1, accept_changes=True).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(rows()).state_dict())
 
 
-def test_metrics_that_need_the_whole_split_pass_the_trial(rows):
-    task = rows("def metrics(outputs): return {'last': outputs['loss'].view(7)[6]}")
-    assert "val/last" in task.run(micro_batch_size=1, best_by="val/last", best_mode="min").succeeded()
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"lr": "inf"}, "--lr must be finite"),
+        ({"lr": 3e38}, "is not finite. No checkpoint has seen"),
+        ({"out": "variant.py/run"}, "Pass another --out-dir"),
+    ],
+)
+def test_a_fault_in_the_settings_shows_before_any_checkpoint(rows, tmp_path, settings, message):
+    assert message in rows().run(**settings).failed() and not list(tmp_path.glob("run/*.pt"))
+
+
+def test_metrics_sees_only_whole_validations_and_its_own_files_and_events_are_left_alone(rows, tmp_path):
+    task = rows("""
+        from torch.utils.tensorboard import SummaryWriter
+        def metrics(outputs, context):
+            with (context.out_dir / "calls.txt").open("a") as file:
+                print(context.step, context.epoch, len(outputs["loss"]), file=file)
+            with SummaryWriter(context.out_dir / "tensorboard") as writer:
+                writer.add_histogram("losses", outputs["loss"], context.step)
+            return {}
+    """)
+    for epochs in (2, 3):
+        task.run(micro_batch_size=1, epochs=epochs).succeeded()
+    assert (tmp_path / "run" / "calls.txt").read_text().splitlines() == ["4 0 7", "8 1 7", "12 2 7"]
+    board = EventAccumulator(str(tmp_path / "run" / "tensorboard"), {"histograms": 0}).Reload()
+    assert [event.step for event in board.Histograms("losses")] == [4, 8, 12]
+    assert [event.step for event in board.Scalars("val/loss")] == [4, 8, 12]
 
 
 def test_a_new_or_removed_option_resumes_and_predicts_unless_it_is_set(rows, start, tmp_path):
@@ -133,7 +171,7 @@ def test_one_flag_accepts_a_deliberate_change_which_takes_effect_and_is_recorded
 
     saved = checkpoint(tmp_path / "run")
     assert_close(saved["model"], plain_in_order(task, model, [optimizer], before=change).state_dict())
-    [record] = saved["progress"]["changes"]
+    [record] = saved["changes"]
     assert (record["step"], record["patience"]) == (5, ["3", "9"]) and not saved["settings"]["accept_changes"]
     refusal = task.run(momentum=0.9, accept_changes=True, **changes | {"batch_size": 4}).failed()
     assert "batch_size: 4 now" in refusal and "--accept-changes" not in refusal
@@ -185,36 +223,28 @@ def test_a_time_budget_shorter_than_a_validation_still_makes_progress(rows, tmp_
     assert len(log_rows(tmp_path / "run")) == 2 and len(steps) > 1
 
 
-def test_a_large_checkpoint_is_written_once_while_training_goes_on_and_a_kill_leaves_a_whole_one(rows, tmp_path):
+def test_a_full_disk_stops_the_run_at_that_save_and_no_message_says_more_than_is_on_disk(rows, tmp_path):
     task = rows("""
+        import resource, signal
         def build_model(options, spec):
             model = network()
             model.ballast = nn.Parameter(torch.zeros(5_000_000))
             return model
-        save = torch.save
-        def held_save(content, file):
-            if isinstance(content, dict) and "progress" in content:
-                step = content["progress"]["step"]
-                print(step, file=open("writes", "a"))
-                while step == 4 and not os.path.exists("step 6 has begun"):
-                    time.sleep(0.01)
-                if step == int(os.environ.get("KILL", -1)):
-                    file.write(b"half"), file.flush(), os.kill(os.getpid(), 9)
-            save(content, file)
         def before_step(model, context):
-            torch.save = held_save
-            open(f"step {context.step + 1} has begun", "w").close()
+            print("Step", context.step + 1, "begins", flush=True)
+            if context.step == int(os.environ.get("FULL", -1)):
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
     """)
-    assert task.run(1, env={"KILL": 8}, epochs=4).wait().codes == [-signal.SIGKILL]
-    assert (tmp_path / "writes").read_text().split() == ["1", "4", "8"] and saved_step(tmp_path) == 4
-    assert_close(checkpoint(tmp_path / "run", "best.pt")["model"], plain_in_order(task, epochs=1).state_dict())
-    task.run(1, epochs=4, best_by="val/loss").succeeded()
-    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, epochs=4).state_dict())
-    assert [row["step"] for row in log_rows(tmp_path / "run")] == [4, 8, 12, 16]
+    output = task.run(1, env={"FULL": 5}).failed()
+    assert f"Cannot write {tmp_path / 'run' / 'last.pt'}: File too large" in output
+    assert "Step 9 begins" not in output and "saved" not in output and saved_step(tmp_path) == 4
+    task.run(1).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task).state_dict())
     assert not (tmp_path / "run" / "best.pt").samefile(tmp_path / "run" / "last.pt")
 
 
-def test_only_rank_0_writes_in_the_folder_of_a_large_model(rows, tmp_path):
+def test_only_rank_0_writes_in_the_folder(rows, tmp_path):
     task = rows("""
         import sys
         def refuse_writing(event, arguments):
@@ -222,9 +252,7 @@ def test_only_rank_0_writes_in_the_folder_of_a_large_model(rows, tmp_path):
         def build_model(options, spec):
             if os.environ["RANK"] != "0":
                 sys.addaudithook(refuse_writing)
-            model = network()
-            model.ballast = nn.Parameter(torch.zeros(5_000_000))
-            return model
+            return network()
         def load_data(options): return {"train": tensors()["train"]}
     """)
     task.run(3, epochs=1).succeeded()

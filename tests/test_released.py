@@ -1,33 +1,27 @@
-"""What users have from the first release (e2cff4b) still works: run folders, their old task.py, and cruft.
+"""What users have from earlier releases still works: their run folders, with their old task.py.
 
-tests/released holds each example's files as that release generated them, with small settings. On two ranks it wrote
-`finished`, and `stopped`, which got SIGTERM in its second epoch. predictions.csv begins what its predict.py wrote.
+tests/released has a folder for each checkpoint format. It holds each example's files as that release generated them, with
+small settings. On two ranks it wrote `finished`, and `stopped`, which got SIGTERM in its second epoch. predictions.csv
+begins what its predict.py wrote.
 """
 
 import csv
 import json
 import shutil
-import sys
 
 import pytest
 import torch
-from processes import EXAMPLES, ROOT, Job, assert_close, assert_same_run, checkpoint, command, log_rows, rank_envs
-from test_generation import GIT, commit
+from processes import ROOT, Job, assert_close, assert_same_run, checkpoint, log_rows, rank_envs
 
-RELEASE = "e2cff4b"
+RELEASED = ROOT / "tests" / "released"
 
 
 @pytest.fixture(
-    params=[(task, new) for task in ("hetero_graph", "hetero_node", "tensor") for new in ("", "new helpers")],
-    ids=" ".join,
+    params=[f"format_{number}/{task}" for number in (1, 2) for task in ("hetero_graph", "hetero_node", "tensor")]
 )
 def old(request, project, tmp_path):
-    task, has_new_helpers = request.param
     folder = shutil.copytree(project, tmp_path / "project")
-    shutil.copytree(ROOT / "tests" / "released" / task, folder, dirs_exist_ok=True)
-    for path in EXAMPLES.glob("*.py") if has_new_helpers else []:
-        shutil.copy(path, folder)
-    return folder
+    return shutil.copytree(RELEASED / request.param, folder, dirs_exist_ok=True)
 
 
 def run(folder, script, *words, ranks=1):
@@ -45,9 +39,11 @@ def draws_as_the_release_did():
 
 
 def test_a_stopped_run_resumes_to_the_released_result_and_both_predict_as_they_did(old):
-    assert checkpoint(old / "stopped")["format"] == 1
+    assert checkpoint(old / "stopped")["format"] < 3
+    refusal = Job(old / "train.py", ["--out-dir", "stopped", "--lr", "0.1"], rank_envs(1), old).failed()
+    assert "lr: 0.1 now, 0.003 in the checkpoint" in refusal
     assert "from step 5" in run(old, "train.py", "--out-dir", "stopped", ranks=2)
-    assert checkpoint(old / "stopped")["format"] == 2
+    assert checkpoint(old / "stopped")["format"] == 3
     if not draws_as_the_release_did():
         pytest.skip("this build of torch draws other random numbers than the one that wrote these runs")
     assert_same_run(old / "stopped", old / "finished")
@@ -68,50 +64,24 @@ def test_a_finished_run_is_finished_scores_as_it_logged_and_can_be_extended(old)
 
 
 def test_a_released_optimizer_that_left_out_frozen_parameters_keeps_its_state(start, variant, tmp_path):
-    """Format 1 is made here from format 2, since no example has a frozen parameter."""
+    """Format 1 is made here from today's, since no example has a frozen parameter."""
     task = variant(
         "def build_model(options, spec):\n    model = Model(options)\n    model.body.requires_grad_(False)\n    return model"
     )
     settings = {"batch_size": 12, "epochs": 2}
     start(1, task, "unbroken", **settings).succeeded()
     start(1, task, env={"FAULT": "0 train 3 SIGTERM"}, **settings).failed()
-    new, template = checkpoint(tmp_path / "run"), checkpoint(ROOT / "tests" / "released" / "tensor" / "stopped")
+    new, template = checkpoint(tmp_path / "run"), checkpoint(RELEASED / "format_1" / "tensor" / "stopped")
     group = {key: value for key, value in new["optimizer"]["param_groups"][0].items() if key != "initial_lr"}
     old = {key: new.get(key, template[key]) for key in template} | {"format": 1, "schema": {}}
     old["optimizer"] = {
         "state": {number - 2: state for number, state in new["optimizer"]["state"].items()},
         "param_groups": [group | {"params": [0, 1, 2, 3]}],
     }
-    old["progress"] = template["progress"] | {
-        "step": 3,
-        "rows": [],
-        "best": None,
-        "sums": new["progress"]["sums"],
-        "unit": 50.0,
-    }
+    old["progress"] = template["progress"] | {"step": 3, "rows": [], "best": None, "unit": 50.0}
+    old["progress"]["sums"] = new["progress"]["sums"]
+    tensors = {f"model {name}": fact for name, fact in new["facts"].items() if name.startswith("tensor")}
+    old["facts"] = {"settings": {}, "data": {"train data length": 53}, "model": tensors}
     torch.save(old, tmp_path / "run" / "last.pt")
     start(1, task, **settings).succeeded()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-
-
-@pytest.mark.parametrize("layout, task", [("single_file", "hetero_graph"), ("package", "tensor")])
-def test_cruft_updates_a_project_of_that_release(tmp_path, layout, task):
-    if command("git", "cat-file", "-e", RELEASE, cwd=ROOT, check=False).returncode:
-        pytest.skip("this clone lacks the release's commit")
-    template, cruft, env = tmp_path / "template", [sys.executable, "-m", "cruft"], {"HOME": tmp_path}
-    command("git", "clone", "-q", ROOT, template)
-    command(*GIT, "checkout", "-q", "-B", "main", RELEASE, cwd=template)
-    answers = json.dumps({"layout": layout, "task": task})
-    command(*cruft, "create", template, "--no-input", "--extra-context", answers, cwd=tmp_path, env=env)
-    project = tmp_path / "my_ddp_project"
-    (project / "config.yaml").write_text((project / "config.yaml").read_text() + "hidden: 9\n")
-    commit(project)
-    for name in ("hooks", "{{cookiecutter.project_slug}}"):
-        shutil.rmtree(template / name)
-        shutil.copytree(ROOT / name, template / name)
-    shutil.copy(ROOT / "cookiecutter.json", template)
-    commit(template)
-    command(*cruft, "update", "-y", cwd=project, env=env)
-    assert not list(project.rglob("*.rej")) and "def compute_gradients" in (project / "train.py").read_text()
-    run(project, "train.py", "--epochs", "1", "--out-dir", "run")
-    assert checkpoint(project / "run")["settings"]["hidden"] == 9

@@ -1,12 +1,13 @@
 """A stopped run continues as if it had never stopped."""
 
+import shutil
 import signal
 import zipfile
 
 import pytest
 import torch
 import toy
-from oracle import SGD
+from oracle import SGD, plain_in_order, plain_val_loss
 from processes import (
     TORCHRUN,
     assert_close,
@@ -20,6 +21,8 @@ from processes import (
 )
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+from ddp_extras.weights import checksum
+
 # Five steps an epoch, with three micro-batches each but two in the last.
 NOISY = {
     **SGD,
@@ -32,10 +35,17 @@ NOISY = {
 }
 
 
+@pytest.fixture(scope="module")
+def kept_run(tmp_path_factory):
+    return tmp_path_factory.mktemp("kept") / "run"
+
+
 @pytest.fixture
-def unbroken(start, tmp_path):
-    start(1, out="unbroken", **NOISY).succeeded()
-    return tmp_path / "unbroken"
+def unbroken(start, kept_run, tmp_path):
+    """A copy of one run, which only the first test trains."""
+    if not kept_run.exists():
+        start(1, out=kept_run, **NOISY).succeeded()
+    return shutil.copytree(kept_run, tmp_path / "unbroken")
 
 
 def files(folder):
@@ -55,7 +65,7 @@ def test_a_signal_to_one_rank_saves_and_resuming_on_other_world_sizes_matches(st
 
 def test_a_killed_run_resumes_on_other_world_sizes_with_no_doubled_points(start, unbroken, tmp_path):
     start(2, env={"FAULT": "1 train 8 SIGKILL"}, checkpoint_every=3, **NOISY).failed()
-    assert checkpoint(tmp_path / "run")["progress"]["step"] == 7  # rank 0 lived to save it
+    assert checkpoint(tmp_path / "run")["progress"]["step"] == 6
     start(3, env={"FAULT": "0 train 5 SIGKILL"}, checkpoint_every=3, **NOISY).failed()
     assert checkpoint(tmp_path / "run")["progress"]["step"] == 10
     start(1, **NOISY).succeeded()
@@ -80,7 +90,7 @@ def test_a_killed_run_resumes_on_other_world_sizes_with_no_doubled_points(start,
 )
 def test_stopping_around_validation_repeats_and_loses_no_row(start, unbroken, tmp_path, fault, rows):
     start(2, env={"FAULT": fault}, **NOISY).failed()
-    assert len(log_rows(tmp_path / "run")) == rows
+    assert len(log_rows(tmp_path / "run")) == rows if rows else not (tmp_path / "run" / "metrics.jsonl").exists()
     start(3, **NOISY).succeeded()
     assert_same_run(tmp_path / "run", unbroken)
 
@@ -172,7 +182,7 @@ def test_changes_that_alter_the_result_are_refused_and_shown(start, variant, tmp
         ({"lr": 0.2}, "lr: 0.2 now, 0.1 in the checkpoint"),
         ({"dropout": 0.1}, "dropout: 0.1 now, 0.3 in the checkpoint"),
         ({"epochs": 2}, "is to last 15 steps, not 10"),
-        ({"task": other_data}, "val data projection"),
+        ({"task": other_data}, "val data[0]['x']"),
         ({"task": other_model}, "body.0.weight [9, 4] now, body.0.weight [8, 4] in the checkpoint"),
     ]:
         assert start(2, **NOISY | changes).failed().count(shown) == 1
@@ -237,13 +247,13 @@ def test_a_damaged_checkpoint_is_named_and_kept(start, unbroken, damage):
 
 def test_a_checkpoint_with_code_in_it_or_from_the_future_is_refused(start, unbroken):
     saved = checkpoint(unbroken)
-    torch.save(saved | {"format": 3}, unbroken / "last.pt")
-    assert "has format 3" in start(out="unbroken", **NOISY).failed()
+    torch.save(saved | {"format": 4}, unbroken / "last.pt")
+    assert "has format 4" in start(out="unbroken", **NOISY).failed()
     torch.save(saved | {"extra": toy.Options()}, unbroken / "last.pt")
     assert "not from train.py" in start(out="unbroken", **NOISY).failed()
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "best.pt", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "best.pt", "metrics.jsonl", "step-3.pt"])
 def test_a_fresh_start_overwrites_nothing(start, tmp_path, name):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / name).write_text("mine")
@@ -266,15 +276,23 @@ def test_trouble_while_saving_leaves_the_previous_checkpoint(start, variant, unb
             sync(descriptor)
         os.fsync = fsync
     """)
-    assert message in start(2, task, **NOISY).failed()
+    output = start(2, task, **NOISY).failed()
+    assert message in output and "is saved" not in output
+    assert "No space" not in message or not list((tmp_path / "run").glob(".*.draft"))
     assert checkpoint(tmp_path / "run")["progress"]["step"] == 5
     start(2, **NOISY).succeeded()
     assert_same_run(tmp_path / "run", unbroken)
 
 
-def test_keeping_two_keeps_the_newest_by_number(start, tmp_path):
-    start(checkpoint_every=1, keep=2, max_steps=10, **NOISY).succeeded()
-    assert sorted(path.name for path in (tmp_path / "run").glob("step-*")) == ["step-10.pt", "step-9.pt"]
+def test_the_newest_checkpoints_by_number_are_kept_each_as_a_file_of_its_own(start, unbroken, tmp_path):
+    run = tmp_path / "run"
+    start(env={"FAULT": "0 train 29 SIGKILL"}, checkpoint_every=1, keep=2, **NOISY).failed()
+    assert sorted(path.name for path in run.glob("step-*")) == ["step-10.pt", "step-9.pt"]
+    before = files(run)
+    shutil.copyfile(run / "step-9.pt", run / "last.pt")  # as cp does, it writes into the file
+    assert files(run) == before | {"last.pt": before["step-9.pt"]}
+    assert "from step 9" in start(**NOISY).succeeded()
+    assert_same_run(run, unbroken)
 
 
 def test_early_stopping_is_one_decision_and_its_patience_survives_a_resume(start, tmp_path):
@@ -313,3 +331,91 @@ def test_init_from_starts_a_new_run_from_trained_weights(start, tmp_path, task):
 
 def test_init_from_a_different_model_names_the_tensor(start, unbroken):
     assert "size mismatch for body.0.weight" in start(init_from=unbroken / "best.pt", hidden=9).failed()
+
+
+def test_a_compiled_model_is_saved_with_plain_names_and_other_trainers_weights_load(rows, tmp_path):
+    task = rows("def build_model(options, spec): return torch.compile(network(), backend='eager')", "compiled")
+    task.run(1, epochs=1).succeeded()
+    plain = rows()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(plain, epochs=1).state_dict())
+    plain.run(1, epochs=2).succeeded()
+    task.run(1).succeeded()
+    trained = plain_in_order(plain).state_dict()
+    assert_close(checkpoint(tmp_path / "run")["model"], trained)
+    theirs = {"epoch": 3, "state_dict": {f"module._orig_mod.{name}": value for name, value in trained.items()}}
+    torch.save(theirs, tmp_path / "theirs.pt")
+    plain.run(1, out="new", init_from=tmp_path / "theirs.pt", lr=0, epochs=1).succeeded()
+    assert_close(checkpoint(tmp_path / "new")["model"], trained)
+
+
+def test_an_optimizer_whose_parameters_come_in_another_order_is_refused(rows):
+    task = rows("""
+        def build_optimizer(model, config):
+            return torch.optim.SGD(list(model.parameters())[:: int(os.environ.get("ORDER", 1))], 0.1, 0.9)
+    """)
+    task.run(1, epochs=1).succeeded()
+    output = task.run(1, env={"ORDER": -1}, accept_changes=True).failed()
+    assert "2.bias [1] now, 0.weight [6, 4] in the checkpoint" in output and "not from sets" in output
+
+
+def test_a_learning_rate_from_numpy_is_saved_as_a_plain_number(rows, tmp_path):
+    task = rows("""
+        import numpy as np
+        def build_scheduler(optimizer, config):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step < 3 else np.float64(1))
+    """)
+    task.run(1, epochs=2).succeeded()
+    task.run(1).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task).state_dict())
+
+
+def test_extending_a_run_again_and_again_uses_up_no_patience_and_lowers_no_learning_rate(rows, tmp_path):
+    task = rows()
+    settings = {"epochs": 9, "best_mode": "max", "patience": 3, "schedule": "plateau", "decay_every": 1}
+    for steps in (6, 7, 30):
+        task.run(1, max_steps=steps, **settings).succeeded()
+        assert checkpoint(tmp_path / "run", "best.pt")["progress"]["step"] == (steps if steps < 30 else 4)
+    task.run(1, out="unbroken", max_steps=30, **settings).succeeded()
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert files(tmp_path / "run").keys() == files(tmp_path / "unbroken").keys()
+
+
+def test_with_more_data_the_epochs_and_the_schedule_end_together(rows, tmp_path):
+    task = rows("def load_data(options): return {'train': Rows('train', int(os.environ['ROWS']), 0)}")
+    task.run(1, env={"ROWS": 26}, schedule="linear", max_steps=8).succeeded()
+    task.run(1, env={"ROWS": 50}, schedule="linear", accept_changes=True).succeeded()
+    last = log_rows(tmp_path / "run")[-1]
+    assert (last["epoch"], last["step"]) == (3, 21)
+    assert_close(last["train/lr"], 0.1 / 21)
+    assert "has 3 steps, but 21 are done" in task.run(1, env={"ROWS": 8}, accept_changes=True).failed()
+
+
+def test_an_average_that_begins_on_a_resume_starts_from_the_trained_weights(rows, tmp_path):
+    task = rows()
+    task.run(1, env={"BROKEN": "val:6"}, epochs=1).failed()
+    task.run(1, ema_decay=0.9, accept_changes=True).succeeded()
+    assert_close(log_rows(tmp_path / "run")[0]["val/loss"], plain_val_loss(task, plain_in_order(task, epochs=1)))
+    task.run(1, epochs=4, accept_changes=True).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(task, epochs=4).state_dict())
+
+
+def test_weights_that_were_left_out_before_they_were_unfrozen_are_tested_as_they_were(rows, tmp_path):
+    task = rows("""
+        def load_data(options): return rows.load_data(options) | {"test": Rows("test", 7, 1)}  # the same as val
+        def build_model(options, spec):
+            model = network()
+            model[0].requires_grad_(False)
+            return model
+        def before_step(model, context): model[0].requires_grad_(context.epoch >= 1)
+    """)
+    for epochs in (2, 3):
+        task.run(epochs=epochs, save_trained_only=True, best_mode="max").succeeded()
+        log = log_rows(tmp_path / "run")
+        assert list(checkpoint(tmp_path / "run", "best.pt")["model"]) == ["2.weight", "2.bias"]
+        assert_close(log[-1]["test/loss"], log[0]["val/loss"])
+
+
+def test_the_checksum_of_a_frozen_weight_does_not_depend_on_the_order_of_its_sums():
+    weight = 0.02 * torch.randn(3072, 768, generator=torch.Generator().manual_seed(0))
+    exact = [weight.numpy().astype("float64").sum(), (weight.numpy().astype("float64") ** 2).sum() ** 0.5]
+    assert checksum(weight) == pytest.approx(exact, rel=1e-9)

@@ -38,7 +38,7 @@ def fit_checkpoint(saved: Checkpoint, run: Any, changed: Changes, on_rank_zero: 
     changed = all_changes(saved, run, changed)
     refuse_changes(saved, run, changed)
     record_changes(saved, run, changed)
-    fit_progress(run, changed, has_best=on_rank_zero((run.folder.path / "best.pt").exists))
+    fit_progress(run, changed)
     fit_model(saved, run)
     for name, optimizer in parts_of(run, Optimizer).items():
         if name in saved:
@@ -104,12 +104,10 @@ def record_changes(saved: Checkpoint, run: Any, changed: Changes) -> None:
         say(f"The micro-batch size goes from {before} to {now}, so random numbers change.")
 
 
-def fit_progress(run: Any, changed: Changes, has_best: bool) -> None:
+def fit_progress(run: Any, changed: Changes) -> None:
     progress = run.progress
     if any(name in ("best_by", "best_mode") or name.startswith("val data") for name in changed):
         progress.best, progress.validations_since_best = None, 0  # earlier scores cannot be compared with new ones
-    if not has_best:
-        progress.best = None
     if "train data length" in changed and run.header["epoch_steps"]:  # or the epochs and the schedule would end apart
         progress.epoch, progress.step_in_epoch = divmod(progress.step, run.header["epoch_steps"])
 

@@ -63,7 +63,12 @@ class FolderKeeper:
                 checkpoint[key] = without_numpy(checkpoint[key])
         if self.was_taken_away():
             self.save_elsewhere(checkpoint)
+        best, aside = self.folder.path / "best.pt", best_before_end(self.run)
+        if name == "best.pt" and self.run.is_over() and best.exists():
+            best.replace(aside)
         self.write(name, checkpoint)
+        if name == "last.pt":  # it comes again only after a regular validation
+            aside.unlink(missing_ok=True)
         if keep and name == "last.pt":
             self.write(f"step-{checkpoint['progress']['step']}.pt", checkpoint)
             for file in self.kept()[:-keep]:
@@ -100,6 +105,18 @@ class FolderKeeper:
         best, originals = read_checkpoint(self.folder.path / name, mmap=True), self.run.saved_weights.originals
         weights = complete_weights(self.run.model, best["model"], best.get("omitted", {}), originals)
         return {"model": weights, "progress": best["progress"]}
+
+
+def best_before_end(run: Any) -> Path:
+    """An extended run goes back to this best.pt, if the validation that replaced it only marked the old end."""
+    return run.folder.path / f"best-before-{run.progress.step}.pt"
+
+
+def restore_best(run: Any) -> bool:
+    """Return whether there is a best.pt."""
+    if run.progress.validated_step < run.progress.step and best_before_end(run).exists():
+        best_before_end(run).replace(run.folder.path / "best.pt")
+    return (run.folder.path / "best.pt").exists()
 
 
 @contextmanager
@@ -175,6 +192,8 @@ def fit_the_end(run: Any, on_rank_zero: Callable[..., Any]) -> None:
     run.finish = finish
     if row:
         run.validate_and_save = lambda score: None
+    elif not on_rank_zero(restore_best, run):
+        run.progress.best = None
 
 
 def final_row(run: Any) -> Row:
@@ -187,7 +206,7 @@ def final_row(run: Any) -> Row:
         return {}
     best = read_checkpoint(folder / "best.pt", mmap=True)["progress"]
     sign, score = 1 if config.best_mode == "max" else -1, rows[-1].get(config.best_by)
-    is_beaten = None in (score, best["best"]) or sign * score > sign * best["best"]
+    is_beaten = score is None or best["best"] is None or sign * score > sign * best["best"]
     is_best_unsaved = progress.validated_step < progress.step and best["step"] < progress.step and is_beaten
     return {} if is_best_unsaved else best["rows"][-1] | test
 
@@ -196,7 +215,7 @@ def keep_over_restarts(name: str, config: Any, options: Any, attempt: int = 1) -
     """The new folder's name, unless torchrun or Slurm restarted this job: then the one that it made before."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     job = os.environ.get("SLURM_JOB_ID") or (os.getppid() if run_id == "none" else run_id)
-    tag = hashlib.blake2b(repr((job, vars(config), vars(options))).encode(), digest_size=3).hexdigest()
+    tag = hashlib.blake2b(repr((job, config, options)).encode(), digest_size=3).hexdigest()
     counts = [os.environ.get(f"{launcher}_RESTART_COUNT", "0") for launcher in ("SLURM", "TORCHELASTIC")]
     earlier = sorted(Path(name).parent.glob(f"*-{tag}")) if attempt > 1 or counts != ["0", "0"] else []
     return str(earlier[-1]) if earlier else f"{name}-{tag}"

@@ -105,12 +105,12 @@ def materialize(model: nn.Module, weights: Weights, unreached: list[str]) -> Non
         if may_draw and any(map(is_lazy, layer.parameters())):
             guard_first_call(layer)
     for name in lazy.keys() & weights.keys():
-        layer: Any = model.get_submodule(name.rpartition(".")[0])
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
         lazy[name].materialize(weights[name].shape)  # type: ignore[attr-defined]
-        if getattr(layer, "num_features", None) == 0:  # torch's lazy norm layers learn it only while they are lazy
-            layer.num_features = len(weights[name])
+        if getattr(owner, "num_features", None) == 0:  # torch's lazy norm layers learn it only while they are lazy
+            owner.num_features = len(weights[name])
         if plain_name(name) in map(plain_name, unreached):
-            layer.register_forward_pre_hook(partial(refuse, name.rpartition(".")[0]), prepend=True)
+            owner.register_forward_pre_hook(partial(refuse, name.rpartition(".")[0]), prepend=True)
 
 
 def guard_first_call(layer: nn.Module) -> None:
