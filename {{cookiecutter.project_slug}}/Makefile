@@ -3,7 +3,8 @@ PYTHON ?= python3
 ARGS ?=
 has = $(shell $(1) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))" 2>/dev/null && echo yes)
 PY := $(if $(call has,$(PYTHON)),$(PYTHON),.venv/bin/python)
-NPROC ?= $(shell $(PY) -c "import torch; a = torch.accelerator; print(a.device_count() if a.is_available() else 1)")
+NPROC ?= $(shell $(PY) -c "import torch; a = getattr(torch, 'accelerator', torch.cuda); \
+	print(a.device_count() if a.is_available() else 1)")
 launcher = $(if $(filter 1,$(1)),,-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(1) --)
 REQUIRED = $(filter-out torch>%,$(shell grep -v '^\#' requirements.txt))
 
