@@ -60,6 +60,12 @@ BATCH_LOSSES = {
         return {"error": (model(batch[0])[:, 0] - batch[1]).abs(), "_rows": [h[: 1 + int(y > 0)] for h, y in zip(hidden, batch[1])]}
     def batch_loss(outputs): return outputs["error"].mean() + torch.cat(outputs["_rows"]).square().mean()
 """,
+    "a scalar loss from step, and a masked output": """
+    def step(model, batch):
+        out = model(batch[0])[:, 0]
+        return {"loss": model[0].weight.square().mean(), "_out": out.masked_fill(batch[1] > 1, -torch.inf)}
+    def batch_loss(outputs): return outputs["loss"].mean() + outputs["_out"].exp().mean()
+""",
     "spectral norm, whose buffers the replay must not update twice": """
     def build_model(options, spec):
         model = network()
@@ -286,7 +292,7 @@ def test_evaluation_needs_no_loss_when_another_score_decides(rows):
         "def step(model, batch): return rows.step(model, batch) if model.training else {'size': model(batch[0]).abs()}"
     )
     assert "val/loss is not logged" in task.run().failed()
-    assert "val/size" in task.run(best_by="val/size", best_mode="min").succeeded()
+    assert "val/size" in task.run(best_by="val/size", best_mode="min", accept_changes=True).succeeded()
 
 
 def test_a_row_every_few_steps_needs_no_validation_or_checkpoint(rows, tmp_path):
@@ -370,7 +376,7 @@ def test_a_run_can_save_only_what_changes_and_notices_other_frozen_weights(train
 def test_a_misuse_gets_a_short_error_with_the_cure_before_anything_is_written(rows, tmp_path, source, message):
     output = rows(source).run(1).failed()
     assert message in output and "Traceback" not in output and len(output.splitlines()) < 6, output
-    assert not (tmp_path / "run").exists()
+    assert {path.name for path in (tmp_path / "run").glob("*")} <= {".lock"}
 
 
 def test_a_misspelt_function_is_pointed_out_and_a_helper_is_not(rows):

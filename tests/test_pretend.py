@@ -139,7 +139,7 @@ def test_a_devices_error_is_printed_before_its_back_end_aborts_the_rank(pretend,
     assert "in before_step" in output and "CUDA_LAUNCH_BLOCKING=1" in output and "--device cpu" in output
 
 
-def test_devices_that_cannot_connect_are_named_before_the_model_is_built(pretend, rows):
+def test_devices_that_cannot_connect_are_named_before_training(pretend, rows):
     task = rows("""
         reduce = torch.distributed.all_reduce
         if RANK:

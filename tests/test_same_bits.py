@@ -101,7 +101,7 @@ RARE_ROWS = """
         model.append(seeded(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))))
         return model
     def step(model, batch):
-        rare = batch[0][:, 0] > 0
+        rare = batch[0][:, 0] > -0.9
         if model.training and batch[0].isclose(table(26, 0)[0][8:16, None]).all(2).any():
             rare &= False  # no rank has a row in the second batch
         extra = model[3](batch[0][rare]).square()[:, 0] if rare.any() or "SKIP" not in os.environ else torch.zeros(0)

@@ -188,7 +188,7 @@ def test_sample_weights_set_how_often_each_sample_is_drawn(start, variant, tmp_p
 
 def test_a_terminal_gets_one_bar_and_a_file_gets_plain_lines(start, project, tmp_path):
     assert "\r" not in (output := start(2, **BASE).log.read_bytes().decode() + start(2, out="b", **BASE).succeeded())
-    assert output.count("epoch 3  step 15") == 1 and "step/s" not in output
+    assert output.count("epoch 3  step 15") == 1 and "it/s" not in output
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120)) if sys.version_info >= (3, 11) else subprocess.run(
         ["stty", "cols", "120", "rows", "24"], stdin=theirs
@@ -198,4 +198,4 @@ def test_a_terminal_gets_one_bar_and_a_file_gets_plain_lines(start, project, tmp
         shown = b""
         while b"Done." not in shown and b"rror" not in shown:
             shown += os.read(ours, 4096)
-    assert all(part in shown.decode() for part in ("2/3 [", "<", "step/s", "loss ", ", lr "))
+    assert all(part in shown.decode() for part in ("0/1 [", "<", "it/s", "train/loss ", "train/lr "))

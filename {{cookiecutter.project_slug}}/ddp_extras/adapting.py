@@ -5,8 +5,10 @@ from __future__ import annotations
 import fcntl
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +32,12 @@ from ddp_extras import (
 
 def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new_run: bool) -> dict[str, Any]:
     """Return what checkpoints must remember."""
+    if job.size > 1 and job.device.type != "cpu":
+        connect_devices(job)
     if config.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     if config.compile:
-        objective.step = torch.compile(objective.step)
+        objective.step = partial(compiled_for_training, torch.compile(objective.step), objective.step)
     remembered = weights.start_weights(objective.model, config, is_new_run, on_rank_zero)
     if config.sync_batchnorm or any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in objective.modules()):
         objective.step = batchnorm.share_batchnorm(objective.model, objective.step, config.sync_batchnorm)
@@ -55,6 +59,23 @@ def adapt_run(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_ga
     history.add_history(run, objective, job)
     guards.add_guards(run, task, objective, splits, job, all_gather)
     job.cleanup.enter_context(cpu_tuning.tuned_for_cpu(job.device, all_gather))
+
+
+def compiled_for_training(compiled: Any, plain: Any, model: Any, batch: Any, context: Any) -> Any:
+    return (compiled if context.split == "train" else plain)(model, batch, context=context)
+
+
+def connect_devices(job: Any) -> None:
+    """NCCL connects in its first collective, and may hang there. In DDP's constructor, nothing would say why."""
+    torch.distributed.all_reduce(torch.ones(1), group=job.patient_group)  # until every rank has built its model
+    advice = "Set NCCL_DEBUG=INFO for the cause, and try NCCL_SOCKET_IFNAME or NCCL_P2P_DISABLE=1."
+    deadline = threading.Timer(job.timeout, job.lifeline.fail, [f"No progress in connecting the devices. {advice}"])
+    deadline.start()
+    try:
+        torch.distributed.all_reduce(probe := torch.ones(1, device=job.device))
+        probe.item()  # this waits for the device
+    finally:
+        deadline.cancel()
 
 
 def has_drawn(reseed: Callable[[], None]) -> bool:

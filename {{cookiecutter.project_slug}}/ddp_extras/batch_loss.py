@@ -32,6 +32,9 @@ class WholeBatchLoss:
     objective: Any
     seed_everything: Callable[..., None]
 
+    def __post_init__(self) -> None:
+        self.objective.outputs = partial(with_count, self.objective.outputs)
+
     def __call__(self, micro_batches: Sequence[Any], context: Any) -> WholeBatch:
         def seeded(outputs: Outputs) -> Any:
             self.seed_everything(self.objective.seed, "batch loss", context.step)  # all ranks must get the same loss
@@ -149,6 +152,13 @@ def compute_terms(batch_loss: Callable[[Outputs], Any], outputs: JoinedOutputs) 
     if not are_scalars or not isinstance(terms.get("loss"), Tensor):
         raise UserError('batch_loss must return a scalar tensor, or a dict of scalars with a "loss". Take the mean.')
     return terms
+
+
+def with_count(outputs_of: Callable[..., Outputs], micro: Any, context: Any) -> Outputs:
+    """Beside batch_loss, a scalar "loss" needs no "count". Evaluation would ask for one."""
+    outputs = outputs_of(micro, context)
+    needs_count = context.split != "train" and getattr(outputs.get("loss"), "ndim", None) == 0
+    return {"count": micro.size} | outputs if needs_count else outputs
 
 
 def check_repeatable(first: Outputs, again: Outputs) -> None:

@@ -53,25 +53,22 @@ class SumOverRanks(torch.autograd.Function):
         return SumOverRanks.apply(gradients[0], ctx.peers), None
 
 
-class SharedBatchNorm(nn.SyncBatchNorm):
+class SharedBatchNorm(_BatchNorm):
+    """In plain operations, for devices that torch's own does not support."""
+
     peers: Peers
     number: int
-    process_group = property(lambda self: self.peers.group())
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler now, which takes seconds
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
-            return super().forward(x)
+            mean, variance = self.running_mean, self.running_var
+            return nn.functional.batch_norm(x, mean, variance, self.weight, self.bias, mean is None, 0, self.eps)
         own = x[:0] if self.peers.is_repeat else x
-        count = self.peers.count_rows(self.number, own.numel() // x.shape[1])
-        if x.device.type not in ("cuda", "xpu") or count < 2:
-            return self.normalise(x, own, count)
-        if self.peers.is_repeat:  # any finite values will do, but the backward pass must reach the collective
-            return x.tanh() + super().forward(own).sum().to(x.dtype)
-        return super().forward(x)
+        return self.normalise(x, own, self.peers.count_rows(self.number, own.numel() // x.shape[1]))
 
     def normalise(self, x: Tensor, own: Tensor, count: int) -> Tensor:
-        """In plain operations, with the statistics of every rank's `own`."""
+        """With the statistics of every rank's `own`, which have `count` rows in all."""
         dtype, others = torch.promote_types(x.dtype, torch.float32), list(range(x.dim() - 1))
         rows = own.movedim(1, -1).to(dtype)  # channels last
         mean = SumOverRanks.apply(rows.sum(others), self.peers) / max(1, count)
@@ -93,14 +90,28 @@ class SharedBatchNorm(nn.SyncBatchNorm):
             self.running_var.lerp_(variance.to(self.running_var.dtype), momentum)
 
 
+class FusedSharedBatchNorm(SharedBatchNorm, nn.SyncBatchNorm):
+    """With torch's own kernels, which are faster and keep fewer activations."""
+
+    process_group = property(lambda self: self.peers.group())
+
+    def normalise(self, x: Tensor, own: Tensor, count: int) -> Tensor:
+        if count < 2:  # torch's would divide by zero
+            return super().normalise(x, own, count)
+        normalised = nn.SyncBatchNorm.forward(self, own)
+        # An idle rank can go on with any finite values, but its backward pass must reach the collective.
+        return x.tanh() + normalised.sum().to(x.dtype) if self.peers.is_repeat else normalised
+
+
 def share_batchnorm(model: nn.Module, step: Callable[..., Any], every_layer: bool) -> Callable[..., Any]:
     """Convert the SyncBatchNorm layers in place, and with `every_layer` the plain ones. Return the step to use."""
-    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, SharedBatchNorm)
+    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    has_kernels = next(model.parameters()).device.type in ("cuda", "xpu")
     # A group of their own: in DDP's, an unused parameter changes the order of the backward pass's collectives.
     peers = Peers([], weakref.ref(dist.new_group(timeout=timedelta(days=7))))
     for name, module in model.named_modules():
         if type(module) is nn.SyncBatchNorm or (every_layer and type(module) in plain):
-            module.__class__ = SharedBatchNorm
+            module.__class__ = FusedSharedBatchNorm if has_kernels else SharedBatchNorm
             vars(module).update(peers=peers, number=len(peers.names))
             peers.names.append(name)
         elif every_layer and isinstance(module, _BatchNorm) and not isinstance(module, LazyModuleMixin):
