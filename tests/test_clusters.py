@@ -101,7 +101,7 @@ def test_two_nodes_with_their_own_disks_name_a_cut_link_and_then_resume(
     gate.unlink()
     command("ip", "-n", nodes[1], "link", "set", "wire", "up")
     assert [agent.wait(120) for agent in list(launch())] == [0, 0], (tmp_path / "0.log").read_text()
-    assert re.search(r"from step [78]\b", (tmp_path / "0.log").read_text())  # rank 0 saved the last whole step
+    assert re.search(r"from step 5\b", (tmp_path / "0.log").read_text())  # the first epoch's checkpoint
     assert_same_run(tmp_path / nodes[0] / "run", reference)
     assert [(tmp_path / name / "prepared").read_text().split() for name in nodes] == [["0", "0"], ["1", "1"]]
     assert not (tmp_path / nodes[1] / "run").exists()

@@ -1,9 +1,9 @@
 """No state is without an end, and slow work is told from a frozen rank."""
 
 import os
+import re
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -11,7 +11,7 @@ from oracle import IN_ORDER, plain_in_order
 from processes import TORCHRUN, assert_close, flags, log_rows, wait_until
 from torchmetrics.functional import r2_score
 
-from engine.launch.processes import process_status
+from ddp_extras.lifeline import process_state
 
 
 def test_torchmetrics_in_metrics_sees_one_process(rows, tmp_path):
@@ -64,7 +64,7 @@ def test_a_stuck_job_ends_although_it_cannot_print(project, rows, tmp_path, outp
 def test_rank_zero_frozen_in_slow_work_is_named_within_the_time_out(variant, start, where):
     task = variant(f"def freeze(*_): time.sleep(0.5), os.kill(os.getpid(), signal.SIGSTOP)\n{where}")
     job = start(2, task, timeout=3)
-    job.processes[1].join(25)  # ten time-outs, which idle code may take, are longer
+    job.processes[1].join(25)  # ten time-outs, for which a rank may be silent, are longer
     assert (
         not job.processes[1].is_alive()
         and "No progress for 3 s" in job.output
@@ -81,10 +81,60 @@ def test_a_rank_frozen_in_slow_work_is_named_though_the_store_answers(variant, s
     assert not job.processes[0].is_alive() and "rank 1: no answer" in job.output
 
 
-def test_code_that_lies_idle_ends_after_ten_time_outs_with_its_line(rows):
-    output = rows("def metrics(outputs): time.sleep(600)").run(timeout=1).failed()
-    assert "Rank 0 is still computing metrics" in output and "No progress for 10 s" in output
-    assert "variant.py:6 in metrics" in output.split("No progress")[1]
+def test_loading_and_metrics_have_no_deadline_and_say_where_they_stand(rows):
+    """Reading from a slow disk takes no processor time, and lasts longer here than a silent rank may."""
+    task = rows("""
+        def load_data(options):
+            for _ in range(110 * (RANK == 0)):
+                with open("/dev/zero", "rb") as file: file.read(1000), time.sleep(0.1)
+            return tensors()
+        def metrics(outputs): return time.sleep(2) or {}
+    """)
+    output = task.run(timeout=1, epochs=1).succeeded()
+    assert "Done" in output and 1 < len(re.findall(r"rank 0 is still at .*variant.py:\d+ in load_data", output)) < 6
+    assert re.search(r"rank 0 is still at .*variant.py:11 in metrics", output)
+
+
+def test_ranks_that_all_wait_for_another_end_though_there_is_no_deadline(rows):
+    task = rows("""
+        def build_model(options, spec):
+            torch.distributed.recv(torch.ones(1), 1 - RANK, torch.distributed.new_group())
+    """)
+    output = task.run(timeout=0.5).failed()
+    assert output.count("No progress for 5 s") == 1
+    assert re.search(r"rank 0, 1: .*waiting for other ranks at .*variant.py:8 in build_model", output)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_no_deadline_passes_while_one_rank_compiles_or_sits_in_pdb(rows, ranks):
+    task = rows("""
+        import pdb
+        def slow_backend(graph, inputs): return time.sleep(4) or graph
+        compiled = torch.compile(lambda x: x + 1, backend=slow_backend)
+        class Keyboard:
+            def readline(self): return time.sleep(4) or "continue"
+        def before_step(model, context):
+            if (RANK, context.step) == (0, 1):
+                compiled(torch.ones(1))
+            if (RANK, context.step) == (0, 2):
+                pdb.Pdb(stdin=Keyboard(), stdout=sys.stdout, nosigint=True).set_trace()
+                pass
+    """)
+    output = task.run(ranks, timeout=2, epochs=1).succeeded()
+    assert "(Pdb)" in output and "Done" in output
+
+
+def test_a_job_with_batch_loss_and_workers_exits_as_soon_as_it_is_done(start, tmp_path):
+    (tmp_path / "whole_batch.py").write_text("""
+import torch
+def load_data(options): return {name: list(torch.randn(128, 4)) for name in ("train", "val", "test")}
+def build_model(options, spec): return torch.nn.Linear(4, 1)
+def step(model, batch): return {"_out": model(batch)}
+def batch_loss(outputs): return outputs["_out"].var()
+""")
+    job = start(2, tmp_path / "whole_batch.py", epochs=1, workers=2)
+    wait_until(lambda: "Done" in job.output or not job.processes[0].is_alive())
+    assert job.wait(5).codes == [0, 0], job.output
 
 
 def test_workers_go_when_their_rank_is_killed(rows, tmp_path):
@@ -101,7 +151,7 @@ def test_workers_go_when_their_rank_is_killed(rows, tmp_path):
     task.run(1, workers=2).failed()
     workers = [path.name.split("-")[1] for path in tmp_path.glob("worker-*")]
     assert len(workers) >= 2
-    wait_until(lambda: all(process_status(pid)[:1] in ([], ["Z"]) for pid in workers), timeout=10)
+    wait_until(lambda: all(process_state(pid) in ("", "Z") for pid in workers), timeout=10)
 
 
 def test_batches_of_more_tensors_than_files_may_be_open_train_and_the_limit_is_named(rows, tmp_path):
@@ -144,13 +194,3 @@ def test_a_job_goes_on_while_torchrun_is_suspended(project, rows, tmp_path):
     finally:
         agent.kill()
     assert len(log_rows(tmp_path / "run")) == 3
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_work_in_a_child_process_counts_as_progress(rows):
-    task = rows("""
-        import subprocess
-        def prepare_data(options):
-            subprocess.run([sys.executable, "-c", "import time\\nend = time.time() + 13\\nwhile time.time() < end: pass"])
-    """)
-    assert "Done" in task.run(timeout=1, epochs=1).succeeded()

@@ -5,13 +5,14 @@ import re
 import signal
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 from oracle import SGD
 from processes import TASKS, TORCHRUN, assert_same_run, command, flags, free_port, rank_envs, wait_until
 
-from engine.launch.place import read_place
-from engine.launch.watchdog import Watchdog
+from ddp_extras.lifeline import Lifeline
+from train import read_launcher
 
 BASE = {**SGD, "batch_size": 12, "micro_batch_size": 4, "epochs": 2, "dropout": 0.2}
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
@@ -23,21 +24,20 @@ MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORL
 @pytest.mark.parametrize(
     "env, expected",
     [
-        ({}, (0, 1, "")),
-        (SBATCH, (0, 1, "")),
+        ({}, (0, 1, "127.0.0.1")),
+        (SBATCH, (0, 1, "127.0.0.1")),
         (SRUN, (3, 4, "gpu-007")),
         (SRUN | {"SLURM_STEP_NODELIST": "solo"}, (3, 4, "127.0.0.1")),
         (SRUN | {"MASTER_ADDR": "chosen", "WORLD_SIZE": "4"}, (3, 4, "chosen")),
         (SRUN | TORCH, (5, 8, "head")),
         (SRUN | MPI, (1, 2, "127.0.0.1")),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MASTER_ADDR": "head"}, (1, 2, "head")),
-        (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}, (0, 1, "")),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}, (0, 1, "127.0.0.1")),
         (TORCH | {"MASTER_ADDR": "localhost"}, (5, 8, "127.0.0.1")),
     ],
 )
 def test_each_launchers_variables_give_the_rank_size_and_address(env, expected):
-    place = read_place(env)
-    assert (place.rank, place.size, place.address) == expected
+    assert read_launcher(env)[:3] == expected
 
 
 def test_mpirun_in_an_allocation_derives_one_port_though_only_remote_ranks_have_a_step():
@@ -47,21 +47,18 @@ def test_mpirun_in_an_allocation_derives_one_port_though_only_remote_ranks_have_
         "SLURM_JOB_ID": "7",
         "PMIX_NAMESPACE": "job",
     }
-    assert read_place(shared | {"OMPI_COMM_WORLD_RANK": "0"}).port == read_place(shared | {"SLURM_STEP_ID": "0"}).port
+    assert read_launcher(shared | {"OMPI_COMM_WORLD_RANK": "0"})[3] == read_launcher(shared | {"SLURM_STEP_ID": "0"})[3]
 
 
 def test_a_thousand_ranks_ask_the_store_no_more_often_than_twenty():
-    """Each poll is four requests."""
-    watchdogs = [Watchdog(0, size, timeout=300) for size in (20, 1000)]
-    for watchdog in watchdogs:
-        watchdog.closed.set()
-    assert [watchdog.size / watchdog.period for watchdog in watchdogs] == [100, 100]
+    lifelines = [Lifeline(SimpleNamespace(size=size, timeout=300), "", 0, None) for size in (20, 1000)]
+    assert [lifeline.job.size / lifeline.period for lifeline in lifelines] == [100, 100]
 
 
 def test_only_rank_zero_reads_the_roll_while_it_waits(start, variant):
     task = variant("""
         loads, reads = __import__("json").loads, []
-        __import__("json").loads = lambda text, **more: reads.append(b"local_rank" in text if type(text) is bytes else 0) or loads(text, **more)
+        __import__("json").loads = lambda text, **more: reads.append(b"127.0.0.1" in text if type(text) is bytes else 0) or loads(text, **more)
         time.sleep(2 * (RANK == 2))
         def before_step(model, context):
             assert RANK == 0 or sum(reads) == 3, reads
@@ -75,10 +72,10 @@ def test_only_rank_zero_reads_the_roll_while_it_waits(start, variant):
         ({"WORLD_SIZE": 2}, "RANK is not set"),
         ({"RANK": 0}, "WORLD_SIZE is not set"),
         ({"RANK": "zero", "WORLD_SIZE": 2}, "RANK='zero'"),
-        ({"RANK": 2, "WORLD_SIZE": 2}, "RANK='2', but this launch needs a whole number from 0 to 1"),
-        ({"RANK": 0, "WORLD_SIZE": 2}, "MASTER_ADDR is not set"),
+        ({"RANK": 2, "WORLD_SIZE": 2}, "Rank 2 of 2 cannot start"),
+        ({"RANK": 0, "WORLD_SIZE": 2}, "Set MASTER_ADDR"),
         ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "tcp://x"}, "MASTER_PORT='tcp://x'"),
-        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1}, "MASTER_ADDR is not set"),
+        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1}, "Set MASTER_ADDR"),
     ],
 )
 def test_bad_variables_are_named_with_their_values(start, env, message):
@@ -101,7 +98,7 @@ import train
 before = signal.getsignal(signal.SIGINT)
 try:
     train.main([*sys.argv[1:], "--out-dir", "bad", "--samples", "0"])
-except SystemExit as error:
+except Exception as error:
     print("caught", error)
 for name in ("first", "second"):
     train.main([*sys.argv[1:], "--out-dir", name])
@@ -110,7 +107,7 @@ time.sleep(3)  # longer than --timeout: no watchdog may be left
 print("alive")
 """)
     output = start(script=tmp_path / "notebook.py", out=None, timeout=2, **BASE).succeeded()
-    assert "caught error: The train data is empty" in output and "alive" in output
+    assert "caught The train data is empty" in output and "alive" in output
     assert_same_run(tmp_path / "first", tmp_path / "second")
 
 
@@ -190,7 +187,7 @@ def test_a_stuck_rank_is_shown_with_its_file_and_line(start, variant, where, wor
 
 def test_a_stuck_lone_process_ends_too(start, variant):
     output = start(1, variant("def step(model, batch): time.sleep(600)"), timeout=1, val_samples=0).failed()
-    assert re.search(r"rank 0: in step 1, at .*variant.py:\d+ in step", output)
+    assert re.search(r"rank 0: at .*variant.py:\d+ in step", output)
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
@@ -220,9 +217,19 @@ def test_a_killed_rank_is_named_without_a_traceback(start, rank, message):
     assert message in output and "Traceback" not in output
 
 
+def test_a_killed_rank_ends_one_that_is_blocked_as_under_nccl(start, variant):
+    task = variant("""
+        def before_step(model, context):
+            if context.step == 2:
+                os.kill(os.getpid(), 9) if RANK else time.sleep(600)
+    """)
+    output = start(2, task, **BASE).failed()
+    assert "Lost contact with another rank" in output and "rank 1: no answer" in output
+
+
 def test_under_torchrun_a_settings_error_is_printed_once(project):
-    done = command(*TORCHRUN, "--nproc-per-node=2", project / "train.py", "--epoch", "3", check=False)
-    assert done.returncode and done.stdout.count("The nearest is --epochs") == 1
+    done = command(*TORCHRUN, "--nproc-per-node=2", project / "train.py", "--epochs", "three", check=False)
+    assert done.returncode and done.stdout.count("--epochs takes one int, but got 'three'") == 1
 
 
 @pytest.mark.parametrize(
@@ -256,7 +263,8 @@ def test_slow_but_healthy_work_is_never_killed(start, variant):
         os.fsync = lambda descriptor: (time.sleep(delays.pop() if delays else 0), sync(descriptor))
     """)
     output = start(2, task, timeout=2, val_samples=64, **BASE).succeeded()
-    assert "still saving" in output and "still building the model" in output
+    assert re.search(r"rank 0 is still at .*variant.py:\d+ in <lambda>", output)
+    assert re.search(r"rank 1 is still at .*variant.py:\d+ in build_model", output)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

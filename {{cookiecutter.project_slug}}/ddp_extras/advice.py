@@ -6,10 +6,8 @@ import os
 import re
 import traceback
 from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as dist
-import yaml
 
 from ddp_extras import UserError
 
@@ -23,6 +21,7 @@ FIXES = {  # by a pattern in the error's text
         "Warm-up and evaluation run without gradients. If step differentiates, put @torch.enable_grad() above it."
     ),
     "Too many open files|items of ancdata": "The open-file limit is too low. Raise `ulimit -n`, or pass --workers 0.",
+    "No space left on device": "A disk is full. Free some space, and rerun to resume from the last checkpoint.",
     "worker .pid|shared memory": "Loader workers may lack (shared) memory. Pass --workers 0, or enlarge /dev/shm.",
     "default_collate|stack expects each": "If the samples do not stack into a batch, give the task a build_collate.",
     "NCCL error|ncclSystemError|ncclUnhandledCudaError": (
@@ -43,7 +42,7 @@ def explain_error(error: BaseException) -> str:
     """The text to show. An error that may come from the user's code keeps its traceback."""
     if isinstance(error, UserError):
         return str(error)
-    if known := explain_trainer_error(error):
+    if known := explain_launch_error(error):
         return known
     fix = next((fix for pattern, fix in FIXES.items() if re.search(rf"\b({pattern})\b", str(error))), "")
     if not fix and (isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)):
@@ -51,23 +50,15 @@ def explain_error(error: BaseException) -> str:
     return ("".join(traceback.format_exception(error)) + fix).rstrip()
 
 
-def explain_trainer_error(error: BaseException) -> str:
+def explain_launch_error(error: BaseException) -> str:
     """The functions of train.py that it passed through tell what was being done, and their variables to what."""
     calls = {frame.f_code.co_name: frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)}
-    cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None)  # torch.save hides it
     if "read_launcher" in calls:
         return find_bad_variable(os.environ, calls["read_launcher"].get("name", "RANK"))
     if "meet_other_ranks" in calls and "create_server" in calls:
         where = "MASTER_ADDR={address} MASTER_PORT={port}".format_map(calls["meet_other_ranks"])
         advice = "Another job, or a second rank 0, may have that port. Choose another, and use one launcher."
-        return f"Rank 0 cannot listen at {where}: {cause or error}.\n{advice}"
-    if "read_settings" in calls and "load_task" not in calls and isinstance(error, OSError | yaml.YAMLError):
-        return f"Cannot read the settings in {calls['read_settings'].get('source')}: {cause or error}"
-    owners: list[Any] = [variables.get("self") for variables in calls.values()]
-    folder = next((owner.path for owner in owners if type(owner).__name__ == "RunFolder"), None)
-    if folder and cause and "read" not in calls:
-        what = folder / calls["save"]["name"] if "name" in calls.get("save", {}) else f"in {folder}"
-        return f"Cannot write {what}: {cause}. Earlier files are whole. Fix that and rerun, or pass another --out-dir."
+        return f"Rank 0 cannot listen at {where}: {getattr(error, 'strerror', error)}.\n{advice}"
     return ""
 
 

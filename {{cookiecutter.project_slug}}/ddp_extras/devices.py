@@ -29,7 +29,9 @@ def check_devices(device: torch.device, wanted: str, precision: str, all_gather:
 
 def compare_devices(ranks: list[dict[str, Any]]) -> str:
     """Refuse what cannot work, and return a note on what may surprise."""
-    types = {each["type"]: f"rank {n} on {each['host']} has {each['type']}{each['why']}" for n, each in enumerate(ranks)}
+    types = {
+        each["type"]: f"rank {n} on {each['host']} has {each['type']}{each['why']}" for n, each in enumerate(ranks)
+    }
     if len(types) > 1:
         sides = "; ".join(types.values())
         raise UserError(f"Ranks would train on different devices: {sides}. Fix that node, or pass --device cpu.")
@@ -38,8 +40,8 @@ def compare_devices(ranks: list[dict[str, Any]]) -> str:
     for each in ranks:
         if ranks.count(each) > 1:
             raise UserError(
-                f"{ranks.count(each)} ranks on {each['host']} share {each['type']}:{each['index']} ({each['visible']}). "
-                "Each rank needs its own: start as many ranks as there are devices, or pass --device cpu."
+                f"{ranks.count(each)} ranks on {each['host']} share {each['type']}:{each['index']} "
+                f"({each['visible']}). Each rank needs its own: start fewer ranks, or pass --device cpu."
             )
     if "cuda" in types and len({(each["host"], each["visible"], each["index"]) for each in ranks}) < len(ranks):
         return "Each rank sees one GPU, with which NCCL can fail. If it does, ask Slurm for --gpus-per-node."

@@ -37,7 +37,7 @@ SILENT_TIMEOUTS = 10  # allowed to a rank that may only be in a long call into C
 class Lifeline:
     """`job` has rank, size, timeout and seconds_left, the deadline. `fail(message)` must call tell_all_ranks."""
 
-    def __init__(self, job: Any, address: str, port: int, fail: Callable[[str], NoReturn]) -> None:
+    def __init__(self, job: Any, address: str, port: int, fail: Callable[[str], object]) -> None:
         self.job, self.address, self.port, self.fail = job, address, port, fail
         self.period = max(TICK, min(job.size / 100, job.timeout / 10))  # between polls, so any number of ranks may ask
         self.main_thread, self.cleanup = threading.get_ident(), ExitStack()
@@ -69,6 +69,7 @@ class Lifeline:
         impatience.cancel()
         me = Member(job.rank, job.size, socket.gethostname(), self.socket.getsockname()[0], os.getpid())
         self.store, members = call_roll(server, me, job.timeout)
+        self.node = f"{me.host} {me.ip}"  # containers on several nodes may have one host name
         self.neighbours = [m for m in members if (m.host, m.ip) == (me.host, me.ip) and process_state(m.pid)]
         if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(members)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -79,13 +80,13 @@ class Lifeline:
         self.closed.set()
         self.has_news.set()
         if self.listener.is_alive():
-            self.listener.join(min(self.job.timeout, 60))
+            self.listener.join(60)  # left in a call to the store, it could abort the exit
         self.cleanup.close()
 
     def watch(self) -> None:
-        job, ticks = self.job, self.job.timeout / TICK  # counting ticks forgives a job that was suspended
+        job = self.job
+        ticks = math.ceil(min(job.timeout, 1e9) / TICK)  # counting ticks forgives a job that was suspended
         untimed = stalled = unanswered = polls = work = 0
-        next_reminder = ticks
         while not self.closed.wait(TICK):
             is_waiting = self.is_waiting()
             if is_compiling_or_debugging():
@@ -94,9 +95,9 @@ class Lifeline:
             stalled = stalled + 1 if is_waiting and work == self.work else 0
             unanswered = unanswered + 1 if polls == self.polls else 0
             polls, work = self.polls, self.work
-            if untimed > next_reminder and (job.rank == 0 or not is_waiting):
+            is_reminder_due = untimed % ticks == 0 and (untimed // ticks).bit_count() == 1  # 1, 2, 4... time-outs
+            if is_reminder_due and (job.rank == 0 or not is_waiting):
                 complain(f"After {untimed * TICK:.0f} s, rank {job.rank} is still {self.position()}.")
-            next_reminder = ticks if not untimed else 2 * next_reminder if untimed > next_reminder else next_reminder
             if stalled > ticks:
                 is_frozen = unanswered > ticks or any(process_state(m.pid) == "T" for m in self.neighbours)
                 if is_frozen or stalled > ticks * SILENT_TIMEOUTS:
@@ -131,7 +132,7 @@ class Lifeline:
     def say_goodbye(self) -> None:
         self.store.add(f"left/{self.job.rank}", 1)
         if self.job.rank == 0:  # it may serve the store, so it goes last
-            self.wait_for([f"left/{rank}" for rank in range(self.job.size)], min(self.job.timeout, 60) / 2)
+            self.wait_for([f"left/{rank}" for rank in range(self.job.size)], 30)
 
     def tell_all_ranks(self, message: str) -> NoReturn:
         self.failure = self.failure or message.rstrip()
@@ -235,6 +236,21 @@ def process_state(pid: int) -> str:
 
 def loader_workers() -> list[Any]:
     return [child for child in multiprocessing.active_children() if child.daemon]
+
+
+def end_worker_with_its_rank() -> None:
+    """Torch's workers notice that their rank was killed, but then wait for ever to hand over a batch."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if is_in(stack_of(threading.get_ident()), "dataloader.py"):
+        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+
+os.register_at_fork(after_in_child=end_worker_with_its_rank)
 
 
 def complain(message: str) -> None:
