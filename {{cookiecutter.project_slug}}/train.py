@@ -416,7 +416,7 @@ def join_outputs(parts: list[Row]) -> Row:
 def copy_to(device: torch.device, value: Any) -> Any:
     move = partial(copy_to, device)  # the original may be the dataset's own, so it is left alone
     if torch.is_tensor(value):  # copied even on the CPU, since a tensor from a loader worker keeps a file open
-        return value.detach().to(device, non_blocking=device.type == "cuda", copy=device.type == "cpu")
+        return value.detach().to(device, non_blocking=device.type not in ("cpu", "mps"), copy=device.type == "cpu")
     if hasattr(value, "to"):
         return copy.copy(value).apply(move) if hasattr(value, "node_stores") else copy.copy(value).to(device)
     if isinstance(value, list | tuple):
@@ -715,7 +715,7 @@ def digests(name: str, value: Any, depth: int = 6) -> Row:
         return {name: float(values @ torch.arange(1, len(values) + 1).double().sin() / (1 + values.norm()))}
     value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
     value = value.to_dict() if hasattr(value, "edge_stores") else value
-    found = {name: seed_for(value)} if type(value) in (str, int) else {}
+    found: Row = {name: value if len(str(value)) < 50 else seed_for(value)} if type(value) in (str, int) else {}
     for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items() if depth else ():
         found |= digests(f"{name}[{key!r}]", part, depth - 1)
     return found
@@ -1135,7 +1135,7 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
         parser.error(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
     if HAS_EXTRAS:
         task_checks.check_task(task, config, options)
-    mode = config.best_mode or {"loss": "min", "accuracy": "max"}.get(re.split("[/_]", config.best_by)[-1])
+    mode = config.best_mode or {"loss": "min", "accuracy": "max"}.get(re.sub(".*(loss|accuracy)$", r"\1", config.best_by))
     if not mode:
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
     return task, replace(config, best_mode=mode), options

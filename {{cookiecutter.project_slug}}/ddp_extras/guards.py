@@ -62,6 +62,8 @@ class Guards:
         self.checksums: dict[str, float] = {}  # of the weights before this step, now and then
         run.validate_and_save = partial(self.between_steps, run.validate_and_save)
         run.is_usable = partial(self.after_backward, run.is_usable)
+        for optimizer in self.optimizers:
+            optimizer.register_step_post_hook(lambda *_: self.checksums.clear())  # a GAN steps one in mid-step
         run.save = partial(self.with_evaluation_weights, run.save)
         task.before_step = task.before_step and partial(self.before_step, task.before_step)
 
