@@ -49,8 +49,8 @@ def check_same_bits(start, task, tmp_path, ranks, steps, **settings):
 
 
 def check_example(start, variant, tmp_path, name, ranks, steps):
-    task = variant(f"    sys.path.append({str(EXAMPLES)!r})" + KILLING, base=name)
-    task.write_text(f"import sys\nsys.path.append({str(EXAMPLES)!r})\n" + task.read_text())
+    task = variant(KILLING, base=name)
+    task.write_text(f"import sys\nsys.path.insert(0, {str(EXAMPLES)!r})\n" + task.read_text())
     check_same_bits(start, task, tmp_path, ranks, steps, config=EXAMPLES / f"{name}.yaml", epochs=99)
 
 
@@ -104,7 +104,7 @@ RARE_ROWS = """
         rare = batch[0][:, 0] > -0.9
         if model.training and batch[0].isclose(table(26, 0)[0][8:16, None]).all(2).any():
             rare &= False  # no rank has a row in the second batch
-        extra = model[3](batch[0][rare]).square()[:, 0] if rare.any() or "SKIP" not in os.environ else torch.zeros(0)
+        extra = model[3](batch[0][rare]).square()[:, 0] if str(RANK) != os.environ.get("SKIP") else torch.zeros(0)
         return {"loss": torch.cat([rows.step(model[:3], batch)["loss"], extra])}
 """
 
