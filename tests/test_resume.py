@@ -419,3 +419,17 @@ def test_the_checksum_of_a_frozen_weight_does_not_depend_on_the_order_of_its_sum
     weight = 0.02 * torch.randn(3072, 768, generator=torch.Generator().manual_seed(0))
     exact = [weight.numpy().astype("float64").sum(), (weight.numpy().astype("float64") ** 2).sum() ** 0.5]
     assert checksum(weight) == pytest.approx(exact, rel=1e-9)
+
+
+@pytest.mark.parametrize("changed", ["sample_weights", "rows"])
+def test_one_changed_weight_or_label_among_many_is_refused_on_resuming(rows, changed):
+    task = rows("""
+        def load_data(options):
+            x, y = table(500, 0)
+            y[7] += os.environ.get("CHANGED") == "rows"
+            return {"train": TensorDataset(x, y)}
+        def sample_weights(data):
+            return 1 + (torch.arange(500) == 7) * (os.environ.get("CHANGED") == "sample_weights")
+    """)
+    task.run(1, shuffle=True, epochs=1).succeeded()
+    assert f"data['train']['{changed}']" in task.run(1, shuffle=True, epochs=2, env={"CHANGED": changed}).failed()

@@ -162,7 +162,7 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
     # Whatever has a state_dict can be saved: add your own. The model is the plain one, so its keys have no "module.".
     state = {"model": model, "optimizer": optimizers, "scheduler": schedulers, "scaler": scaler}
     header |= {"settings": json.loads(json.dumps(settings, default=str)), "spec": spec, "batching": batching}
-    header |= {"facts": agreed_facts(settings, splits, spec, model, optimizers)}
+    header |= {"facts": agreed_facts(settings, splits, spec, batching.pop("more_data", {}), model, optimizers)}
     run = Run(config, folder, model, state, header)
     if HAS_EXTRAS:  # --ema-decay, --keep, --skip-bad-steps and so on
         adapting.adapt_run(run, task, objective, splits, job, all_gather)
@@ -687,10 +687,10 @@ def meant_for_evaluation(module: nn.Module) -> Iterator[nn.Module]:  # the parts
 
 
 # ---- What DDP assumes, and never checks
-def agreed_facts(settings: Row, splits: Row, spec: Any, model: nn.Module, optimizers: list[Any]) -> Row:
+def agreed_facts(settings: Row, splits: Row, spec: Any, more_data: Row, model: nn.Module, optimizers: list[Any]) -> Row:
     """What must be equal on all ranks, and when a run resumes. Tensors are matched by position, so order matters."""
     facts: Row = {key: str(x) for key, x in settings.items() if not isinstance(x, Path) and key not in OF_THE_MACHINE}
-    facts |= digests("spec", spec) | {"splits": list(splits)}
+    facts |= digests("spec", spec) | digests("data", more_data) | {"splits": list(splits)}
     for name, split in splits.items():
         first, second = (digests(f"{name} data", [micro.batch for micro in split.preview(32, 32)]) for _ in range(2))
         facts |= {f"{name} data length": len(split)} | dict(first.items() & second.items())  # all that is not random
@@ -1135,8 +1135,8 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
         parser.error(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
     if HAS_EXTRAS:
         task_checks.check_task(task, config, options)
-    mode = config.best_mode or {"loss": "min", "accuracy": "max"}.get(re.sub(".*(loss|accuracy)$", r"\1", config.best_by))
-    if not mode:
+    mode = config.best_mode or ("min" if config.best_by.endswith("loss") else "max")
+    if not config.best_mode and not config.best_by.endswith(("loss", "accuracy")):
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
     return task, replace(config, best_mode=mode), options
 

@@ -53,7 +53,18 @@ def extend_splits(
         splits["train"].has_lanes = any(streams.has_lanes(split.dataset) for split in splits.values())
     if task.metrics and task.sample_sizes:
         task.metrics = partial(sizes.metrics_in_order, task.metrics, splits)
-    return batching
+    return batching | {"more_data": {name: more_to_compare(split) for name, split in splits.items()}}
+
+
+def more_to_compare(split: Any) -> dict[str, Any]:
+    """What train.py compares between ranks and on resuming, besides a few samples: all that is quick to read."""
+    found = {"sample_weights": split.weights}
+    if split.read_whole and isinstance(base := under_subsets(split.dataset), TensorDataset):
+        count = min(len(split), 2**20 // sum(max(1, tensor[0].numel()) for tensor in base.tensors))
+        found["rows"] = split.read_whole(range(0, len(split), math.ceil(len(split) / max(1, count))))
+    elif split.read_whole:
+        found["graphs"] = split.read_whole(range(0, len(split), math.ceil(len(split) / 1024)))
+    return found
 
 
 def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
