@@ -82,7 +82,10 @@ class SlicedTask:
         given = self.task.load_data(options)
         if not isinstance(given, dict) or "train" not in given or not given.keys() <= {*self.counts, "validation"}:
             return given  # for train.py to refuse
-        self.data = {name.replace("validation", "val"): source for name, source in given.items() if source is not None}
+        sources = {name.replace("validation", "val"): source for name, source in given.items() if source is not None}
+        self.data = given  # not a copy: it may be a subclass with attributes that describe reads
+        self.data.clear()
+        self.data.update(sources)
         for name, source in self.data.items():
             collate = self.task.build_collate(options, self.data, name) if self.has("build_collate") else None
             split = self.splits[name] = open_split(name, source, collate, self.small.shuffle)
