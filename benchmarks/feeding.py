@@ -1,4 +1,4 @@
-"""Time what surrounds the training step, beside what people use: graphs on disk, evaluation, sampling and saving."""
+"""Time what surrounds the training step, beside what people use: graphs on disk, evaluation and sampling."""
 
 from __future__ import annotations
 
@@ -147,37 +147,8 @@ def sampling(rounds: int) -> None:
         )
 
 
-def saving(rounds: int) -> None:
-    """Training's wait is how much longer than usual the step with the checkpoint takes."""
-
-    def model() -> Any:
-        layers = torch.nn.Linear(32, 10)
-        layers.ballast = torch.nn.Parameter(torch.rand(2**28), requires_grad=False)  # 1 GiB
-        return layers
-
-    def plain() -> float:
-        state, start = model().state_dict(), time.time()
-        with (path := new_folder() / "plain.pt").open("wb") as file:
-            torch.save(state, file)
-            os.fsync(file.fileno())
-        seconds = time.time() - start
-        path.unlink()
-        return seconds
-
-    def ours() -> float:
-        out = new_folder()
-        times = step_times(partial(run_ours, "--task", task_file(), "--max-steps", 3, "--out-dir", out))
-        for path in out.glob("*.pt"):
-            path.unlink()
-        return (times[1] - times[0]) - (times[2] - times[1])
-
-    rows = torch.utils.data.TensorDataset(torch.randn(640, 32), torch.arange(640) % 10)
-    SUBJECT.update(splits={"train": rows}, model=model)
-    report("Training's wait for a checkpoint of 1 GiB, against a synced `torch.save`", plain, ours, rounds)
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (from_disk, evaluation, sampling, saving)}
+    parts = {part.__name__: part for part in (from_disk, evaluation, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=5)

@@ -167,9 +167,7 @@ def sizes() -> None:
         "10,000 `HeteroData`, a `Subset` of an `InMemoryDataset`", Subset(stored(graphs[:11_000]), range(10_000)), model
     )
     profile("10,000 `HeteroData`, too large to pack", graphs[:10_000], model, "--pack-gb", 0)
-    disk = OnDisk(plain[:10_000])
-    profile("10,000 `Data` on disk", disk, Homogeneous)
-    profile("10,000 `Data` on disk, too large to keep", disk, Homogeneous, "--pack-gb", 0)
+    profile("10,000 `Data` on disk", OnDisk(plain[:10_000]), Homogeneous)
     del graphs, plain
     for count in (1_000_000, 10_000_000):
         profile(f"{count:,} tensor rows", rows(count, 32), mlp)

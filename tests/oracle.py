@@ -1,4 +1,4 @@
-"""The plain single-process loop that the engine must equal. It uses torch's own mean, optimizers and schedulers."""
+"""The plain single-process loop that train.py must equal. It uses torch's own mean, optimizers and schedulers."""
 
 import runpy
 from types import SimpleNamespace

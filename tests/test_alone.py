@@ -113,7 +113,7 @@ def test_a_missing_rank_and_a_stuck_one_are_named(alone, variant):
 
 
 def test_with_no_task_the_built_in_one_learns(alone, tmp_path):
-    alone(2, task=None, lr=0.02, epochs=3).succeeded()
+    assert "--task FILE" in alone(2, task=None, lr=0.02, epochs=3).succeeded()
     assert log_rows(tmp_path / "run")[-1]["test/accuracy"] > 0.9
 
 

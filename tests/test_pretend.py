@@ -90,7 +90,7 @@ def test_a_step_waits_for_the_device_once(pretend, rows, ranks):
             ranks, task.path, str(steps), env={"WAITS": 1}, **IN_ORDER, max_steps=steps, clip_norm=1
         ).succeeded()
         counts = [json.loads(line) for line in re.findall(r"waits: (\{.*?\})", output)]
-        # On this device alone, DDP's C++ passes each gradient through the host. That is not the recipe's doing.
+        # On this device alone, DDP's C++ passes each gradient through the host. That is not train.py's doing.
         waits.append(sum(count for each in counts for line, count in each.items() if line != "autograd"))
     assert waits[1] - waits[0] == 20 * ranks, output
 

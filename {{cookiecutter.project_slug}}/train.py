@@ -62,11 +62,11 @@ if not {"load_data", "build_model", "step"} & globals().keys():  # yours are use
 
     def load_data(options: Any) -> dict[str, Any]:
         points = torch.randn(2000, 2)
-        quadrants = 2 * (points[:, 0] > 0) + (points[:, 1] > 0)
-        rows = {"train": slice(1600), "val": slice(1600, 1800), "test": slice(1800, None)}
-        return {split: torch_data.TensorDataset(points[part], quadrants[part]) for split, part in rows.items()}
+        data = torch_data.TensorDataset(points, (points > 0).long() @ torch.tensor([2, 1]))  # each point's quadrant
+        return dict(zip(("train", "val", "test"), torch_data.random_split(data, [1600, 200, 200]), strict=True))
 
     def build_model(options: Any, spec: Any) -> nn.Module:
+        say("There is no task.py, so this is the built-in demo. For your own task, pass --task FILE.")
         return nn.Sequential(nn.LazyLinear(64), nn.ReLU(), nn.LazyLinear(4))
 
     def step(model: nn.Module, batch: Any) -> dict[str, Tensor]:
@@ -608,7 +608,7 @@ class GraphCollate:
         return padded
 
     def has_content(self, value: Any) -> bool:
-        return bool(value.numel() if torch.is_tensor(value) else len(value) if hasattr(value, "__len__") else True)
+        return value.numel() > 0 if torch.is_tensor(value) else not hasattr(value, "__len__") or len(value) > 0
 
     def emptied(self, value: Any, joined_dim: int | None) -> Any:
         if not torch.is_tensor(value) or value.layout is not torch.strided:

@@ -85,7 +85,8 @@ def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
             "dataset with __len__ and __getitem__, an IterableDataset, or a function (lane, lanes, epoch)."
         )
     if len(source) == 0:
-        raise UserError(f"The {name} data is empty. Give it samples{', or leave it out' * (name in ('val', 'test'))}.")
+        alternative = ", or leave it out" if name in ("val", "test") else ""
+        raise UserError(f"The {name} data is empty. Give it samples{alternative}.")
     base = under_subsets(source)
     split.in_memory = type(base) in (list, tuple, TensorDataset) or graphs.is_plain_in_memory(base)
     if collate is None and type(base) is TensorDataset:
