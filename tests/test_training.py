@@ -11,7 +11,7 @@ import termios
 import pytest
 import torch
 import toy
-from oracle import SGD, plain_loop, plain_loss, plain_scores, plain_sgd, recorded_batches
+from oracle import IN_ORDER, SGD, plain_in_order, plain_loop, plain_loss, plain_scores, plain_sgd, recorded_batches
 from processes import TASKS, assert_close, checkpoint, log_rows
 from torch.optim import lr_scheduler
 
@@ -199,3 +199,10 @@ def test_a_terminal_gets_one_bar_and_a_file_gets_plain_lines(start, project, tmp
         while b"Done." not in shown and b"rror" not in shown:
             shown += os.read(ours, 4096)
     assert all(part in shown.decode() for part in ("0/1 [", "<", "it/s", "train/loss ", "train/lr "))
+
+
+def test_one_process_needs_no_collective_since_its_device_may_have_none(rows, start, variant, tmp_path):
+    model = "def build_model(options, spec): return network(nn.BatchNorm1d(6))\n"
+    without = "torch.distributed.all_reduce = torch.distributed.broadcast = torch.distributed.all_gather = None\n"
+    start(1, variant(model + without, base="rows", name="lone"), **IN_ORDER).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_in_order(rows(model)).state_dict())

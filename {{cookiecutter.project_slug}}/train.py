@@ -3,8 +3,7 @@
     python train.py                                      one process, on a GPU if there is one
     torchrun --standalone --nproc-per-node 2 train.py    two; it also runs on several nodes, and under srun or mpirun
 
-This file is the whole trainer: a task, the settings, the loop, and then what the loop calls. Rare features are imported
-from ddp_extras/ where they are needed. `distributed`, `warm_up` and `GraphCollate` also work in a loop of your own.
+This file is the whole trainer. Its `distributed`, `warm_up` and `GraphCollate` also work in a loop of your own.
 """
 
 from __future__ import annotations
@@ -253,7 +252,8 @@ def compute_gradients(ddp: Any, micro_batches: list[MicroBatch], context: Contex
     # One small all-reduce counts the items. It also tells all ranks, in the same step, of a request to stop or save.
     numbers = [*sums.get("loss", (0, 0)), *run.requests()]
     totals = torch.stack([widen(torch.as_tensor(x).to(loss_sum.device, non_blocking=True)) for x in numbers])
-    dist.all_reduce(totals)
+    if job.size > 1:  # one process may be on a device that has no collectives, such as MPS
+        dist.all_reduce(totals)
     correction = (expected_items / totals[1]).nan_to_num(posinf=0)
     gradients = [parameter.grad for parameter in objective.trained if parameter.grad is not None]
     if gradients and not (correction.is_cpu and correction == 1):  # asking a GPU would wait for it
@@ -379,7 +379,7 @@ def sums_of(outputs: Row, samples: int) -> Row:
 @torch.no_grad()
 def evaluate(task: Any, objective: Objective, split: Split, config: Config, context: Context) -> Row:
     """Score each sample once, without DDP. Every rank must call this."""
-    for statistic in (buffer for name, buffer in context.model.named_buffers() if name.endswith(STATISTICS)):
+    for statistic in (x for name, x in context.model.named_buffers() if name.endswith(STATISTICS) and job.size > 1):
         dist.broadcast(statistic, 0)  # they differ between ranks, and rank 0's are the ones saved
     modes = {module: module.training for module in context.model.modules()}
     context.model.eval()

@@ -45,7 +45,8 @@ class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, peers: Peers) -> Tensor:
         ctx.peers, total = peers, values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=peers.group())
+        if dist.get_world_size() > 1:
+            dist.all_reduce(total, group=peers.group())
         return total
 
     @staticmethod
