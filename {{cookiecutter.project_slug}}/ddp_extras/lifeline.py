@@ -37,6 +37,8 @@ SILENT_TIMEOUTS = 10  # allowed to a rank that may only be in a long call into C
 class Lifeline:
     """`job` has rank, size, timeout and seconds_left, the deadline. `fail(message)` must call tell_all_ranks."""
 
+    untimed = 0  # ticks since the last deadline. A forward pass resets it, since a few steps may fit between two ticks.
+
     def __init__(self, job: Any, address: str, port: int, fail: Callable[[str], object]) -> None:
         self.job, self.address, self.port, self.fail = job, address, port, fail
         self.period = max(TICK, min(job.size / 100, job.timeout / 10))  # between polls, so any number of ranks may ask
@@ -86,12 +88,12 @@ class Lifeline:
     def watch(self) -> None:
         job = self.job
         ticks = math.ceil(min(job.timeout, 1e9) / TICK)  # counting ticks forgives a job that was suspended
-        untimed = stalled = unanswered = polls = work = 0
+        stalled = unanswered = polls = work = 0
         while not self.closed.wait(TICK):
             is_waiting = self.is_waiting()
             if is_compiling_or_debugging():
                 self.extend_deadline()
-            untimed = untimed + 1 if job.seconds_left == math.inf else 0
+            untimed = self.untimed = self.untimed + 1 if job.seconds_left == math.inf else 0
             stalled = stalled + 1 if is_waiting and work == self.work else 0
             unanswered = unanswered + 1 if polls == self.polls else 0
             polls, work = self.polls, self.work

@@ -53,7 +53,8 @@ def extend_splits(
         splits["train"].has_lanes = any(streams.has_lanes(split.dataset) for split in splits.values())
     if task.metrics and task.sample_sizes:
         task.metrics = partial(sizes.metrics_in_order, task.metrics, splits)
-    return batching | {"more_data": {name: more_to_compare(split) for name, split in splits.items()}}
+    batching["more_data"] = {name: more_to_compare(split) for name, split in splits.items()}
+    return batching  # not a copy: a stream notes its lanes' size in it later
 
 
 def more_to_compare(split: Any) -> dict[str, Any]:

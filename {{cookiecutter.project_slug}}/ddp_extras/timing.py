@@ -48,6 +48,7 @@ def stop_during_evaluation(run: Any, objective: Any, job: Any) -> None:
     def outputs_or_stop(micro: Any, context: Any) -> Any:
         nonlocal has_trained
         result = outputs(micro, context)
+        job.lifeline.untimed = 0
         has_trained |= context.model is None
         if context.model is not None:
             # --max-hours waits for a step, or a budget shorter than a validation would allow no progress.
