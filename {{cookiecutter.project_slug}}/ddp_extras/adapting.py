@@ -72,7 +72,8 @@ def connect_devices(job: Any) -> None:
     deadline = threading.Timer(job.timeout, job.lifeline.fail, [f"No progress in connecting the devices. {advice}"])
     deadline.start()
     try:
-        torch.distributed.all_reduce(probe := torch.ones(1, device=job.device))
+        probe = torch.ones(1, device=job.device)
+        torch.distributed.all_reduce(probe)
         probe.item()  # this waits for the device
     finally:
         deadline.cancel()

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddp_extras import UserError
-from ddp_extras.checkpoints import Checkpoint, say
+from ddp_extras.checkpoints import Checkpoint
 from ddp_extras.history import fit_the_end
+from ddp_extras.notices import say
 from ddp_extras.weights import complete_weights, plain_name
 
 Changes = dict[str, tuple[Any, Any]]  # now, and in the checkpoint

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ddp_extras import UserError
 from ddp_extras.old_formats import FORMAT, upgraded
@@ -45,8 +44,3 @@ def unusable(path: Path, why: str) -> UserError:
         f"{path} is missing, damaged or not from train.py ({why}). "
         "Nothing was changed. Put a whole checkpoint, such as best.pt, in its place, or use another folder."
     )
-
-
-def say(text: str) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(text, flush=True)

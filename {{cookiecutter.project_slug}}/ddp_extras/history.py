@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ddp_extras import UserError
-from ddp_extras.checkpoints import Checkpoint, read_checkpoint, say
+from ddp_extras.checkpoints import Checkpoint, read_checkpoint
+from ddp_extras.notices import say
 from ddp_extras.timing import StepTimer, stop_during_evaluation
 from ddp_extras.weights import SavedWeights, complete_weights
 

@@ -9,10 +9,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from ddp_extras.batchnorm import SharedBatchNorm
 from ddp_extras.settings_checks import defaults_of
+
+
+def say(text: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(text, flush=True)
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:

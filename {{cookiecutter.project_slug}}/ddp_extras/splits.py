@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ddp_extras import UserError, advice, graphs, loaders, orders, scanning, sizes, streams
 from ddp_extras.indices import chosen_rows, read_rows, under_subsets
-from ddp_extras.notices import listed
+from ddp_extras.notices import listed, say
 from ddp_extras.workers import for_transport
 
 TrainsSplit: Any = object  # `new_split` puts train.py's own class here, since an extra does not import train.py
@@ -72,7 +72,7 @@ def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
     """What can be known of a split without reading a sample."""
     collate, pyg_options = plain.collate, dict[str, Any]()
     if isinstance(source, DataLoader):
-        say(job, f"{name}: {loaders.WHAT_IS_USED}")
+        say(f"{name}: {loaders.WHAT_IS_USED}")
         tasks_collate = None if collate is source.collate_fn else collate
         source, collate, pyg_options = loaders.take_apart(name, source)
         collate = tasks_collate or collate
@@ -112,7 +112,7 @@ def extend_for_graphs(splits: Any, config: Any, stored: Any, graph_collate: Any,
         scanning.batch_as_graphs(split, graph_collate, graphs.types_of_split(types, layouts, name), most_bytes)
         if split.sizes is None and (name == "train" or config.micro_batch_budget):
             split.sizes = scanning.sizes_in_memory(split) if split.in_memory else scanned_sizes
-        say(job, f"{name}: {len(split)} graphs, {'packed' if split.read_whole else 'read one by one'}")
+        say(f"{name}: {len(split)} graphs, {'packed' if split.read_whole else 'read one by one'}")
     return {"graph_types": types, "scans": {name: scans[name] for name in scans if not splits[name].in_memory}}
 
 
@@ -150,11 +150,6 @@ def check_training(split: Any, source: Any, config: Any) -> None:
         raise UserError("--schedule step counts epochs, and the train stream has no length. Choose another schedule.")
 
 
-def say(job: Any, text: str) -> None:
-    if job.rank == 0:
-        print(text, flush=True)
-
-
 @cache
 def joined_class(ours: type, trains: type) -> type:
     return type(ours.__name__, (ours, trains), {})
@@ -182,10 +177,7 @@ class ExtendedSplit(TrainsSplit):
     def name_idle_ranks(self, config: Any) -> None:
         parts = math.ceil(min(config.batch_size, len(self) or math.inf) / config.micro_batch_size)
         if parts < self.job.size:
-            say(
-                self.job,
-                f"A step has {parts} micro-batch(es), so {self.job.size - parts} rank(s) will never have work.",
-            )
+            say(f"A step has {parts} micro-batch(es), so {self.job.size - parts} rank(s) will never have work.")
 
 
 class IndexedSplit(ExtendedSplit):

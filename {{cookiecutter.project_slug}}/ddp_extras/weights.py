@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ddp_extras import UserError
-from ddp_extras.checkpoints import Checkpoint, as_checkpoint, read_file, say
-from ddp_extras.notices import listed
+from ddp_extras.checkpoints import Checkpoint, as_checkpoint, read_file
+from ddp_extras.notices import listed, say
 
 Weights = dict[str, Any]
 

@@ -14,17 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ddp_extras.task_checks import PARAMETERS, check_parameters
+from ddp_extras.task_checks import PARAMETERS, check_parameters, parameters_of
 from ddp_smoke.settings import Settings
 from ddp_smoke.tensors import has_running_statistics, identity, joined, reseed, sketch, summed_loss
 from ddp_smoke.traces import Stage, Trace
 from ddp_smoke.wrapping import Context, SlicedTask
 
 AMPLIFIED = 2.0**20  # times the loss, so that noise or a penalty that the loop adds to its gradient vanishes beside it
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def loss_term(result: Any) -> Tensor:
