@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from itertools import chain
+from threading import Event
 from typing import Any
 
 import torch
@@ -15,10 +16,18 @@ from ddp_extras.buffers import STATISTICS, copies_of, saved_buffers, swap_buffer
 
 def add_average(run: Any, decay: float) -> None:
     """The average follows each optimizer step, and is the "model" that is scored and saved."""
-    average = MovingAverage(run.model, decay)
+    average, validate_and_save, has_stepped = MovingAverage(run.model, decay), run.validate_and_save, Event()
     run.parts |= {"model": average.module, "unaveraged_model": run.model, "average": average}
-    optimizers = [part for part in run.parts.values() if isinstance(part, torch.optim.Optimizer)]
-    optimizers[-1].register_step_post_hook(lambda *_: average.update_parameters(run.model))
+    for optimizer in (part for part in run.parts.values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_post_hook(lambda *_: has_stepped.set())
+
+    def update_first(score: Any) -> None:  # not in the optimizer's hook, which comes before the task's after_step
+        if has_stepped.is_set():
+            average.update_parameters(run.model)
+        has_stepped.clear()
+        validate_and_save(score)
+
+    run.validate_and_save = update_first
 
 
 class MovingAverage(AveragedModel):

@@ -16,12 +16,11 @@ from numbers import Real
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ddp_extras import UserError
 from ddp_extras.buffers import copies_of, saved_buffers, using_buffers
-from ddp_extras.gathering import all_gather_values
+from ddp_extras.gathering import JoinedOutputs, as_one_process, gather_in_order, map_tensors, widened
 
 Outputs = dict[str, Any]
 
@@ -84,8 +83,7 @@ class WholeBatch:
         return dict(map_tensors(Tensor.detach, self.objective.outputs(micro, context)))
 
     def differentiate(self, own: dict[int, Outputs]) -> None:
-        shares = all_gather_values(map_tensors(Tensor.detach, own), self.objective.device)
-        self.parts = map_tensors(as_input, dict(sorted(chain(*map(dict.items, shares)))))
+        self.parts = map_tensors(as_input, gather_in_order(map_tensors(Tensor.detach, own), self.objective.device))
         joined = JoinedOutputs(list(self.parts.values()))
         terms = compute_terms(self.batch_loss, joined)
         inputs = [tensor for tensor in tensors_in(self.parts) if tensor.requires_grad]
@@ -118,35 +116,10 @@ class WholeBatch:
         return loss
 
 
-class JoinedOutputs(dict[str, Any]):
-    """The outputs of many micro-batches, joined along the first dimension. What cannot be is refused if asked for."""
-
-    def __init__(self, parts: Sequence[Outputs]) -> None:
-        self.names, self.names_read = dict.fromkeys(chain(*parts)), set[str]()
-        for name in self.names:
-            values = [part[name] for part in parts if name in part]
-            if isinstance(values[0], list | tuple):
-                self[name] = list(chain(*values))
-            elif len({torch.as_tensor(value).shape[1:] for value in values}) == 1:
-                self[name] = widened(torch.cat([torch.atleast_1d(torch.as_tensor(value)) for value in values]))
-
-    def __getitem__(self, name: str) -> Any:
-        self.names_read.add(name)
-        if name in self.names and name not in self:
-            raise UserError(
-                f"step's '{name}' has another width in each micro-batch, so its shape would depend on the ranks. "
-                "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
-            )
-        return super().__getitem__(name)
-
-
 def compute_terms(batch_loss: Callable[[Outputs], Any], outputs: JoinedOutputs) -> Outputs:
     """It runs outside autocast, since its backward pass has no loss scale, and small fp16 gradients would vanish."""
-    group, dist.group.WORLD = dist.group.WORLD, None  # or a library's loss would gather the outputs a second time
-    try:
+    with as_one_process():
         result = batch_loss(outputs)
-    finally:
-        dist.group.WORLD = group
     terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
     are_scalars = all(isinstance(term, Real) or getattr(term, "ndim", 1) == 0 for term in terms.values())
     if not are_scalars or not isinstance(terms.get("loss"), Tensor):
@@ -175,21 +148,8 @@ def check_repeatable(first: Outputs, again: Outputs) -> None:
             )
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
 def as_input(tensor: Tensor) -> Tensor:
     return widened(tensor).requires_grad_(tensor.is_floating_point() or tensor.is_complex())
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        parts = [map_tensors(function, part) for part in value]
-        return parts if isinstance(value, list) else tuple(parts)
-    return function(value) if isinstance(value, Tensor) else value
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import io
 import math
 import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -41,7 +44,7 @@ class Unpacker(pickle.Unpickler):
         self.row = row
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise UserError(f"step's outputs hold a {name}. Hand batch_loss only tensors, numbers, texts and their lists.")
+        raise UserError(f"step's outputs hold a {name}. Return only tensors, numbers, texts and their lists.")
 
     def persistent_load(self, place: Any) -> Any:
         if isinstance(place, list):
@@ -62,9 +65,9 @@ def all_gather_equal(own: Tensor) -> list[Tensor]:
     return shares
 
 
-def all_gather_values(value: Any, device: torch.device) -> list[Any]:
-    """Each rank's value, with detached tensors. Their shapes go from host to host, so nothing waits for the device."""
-    packed = Packer(value)
+def gather_in_order(own: dict[int, Any], device: torch.device) -> dict[int, Any]:
+    """All ranks' values by their numbers, detached. Shapes go from host to host, so nothing waits for the device."""
+    packed = Packer(own)
     header = packed.header.getvalue()
     sizes = torch.stack(all_gather_equal(torch.tensor([len(header), packed.size])))
     header_size, row_size = sizes.amax(0).tolist()
@@ -72,4 +75,50 @@ def all_gather_values(value: Any, device: torch.device) -> list[Any]:
     for tensor, start in packed.tensors:
         view_at(row, start, tensor.dtype, tensor.shape).copy_(tensor.detach())
     headers = all_gather_equal(torch.frombuffer(bytearray(header.ljust(header_size)), dtype=torch.uint8))
-    return [Unpacker(*share).load() for share in zip(headers, all_gather_equal(row), strict=True)]
+    shares = [Unpacker(*share).load() for share in zip(headers, all_gather_equal(row), strict=True)]
+    return dict(sorted(chain(*map(dict.items, shares))))
+
+
+class JoinedOutputs(dict[str, Any]):
+    """The outputs of many micro-batches, joined along the first dimension. What cannot be is refused if asked for."""
+
+    def __init__(self, parts: Sequence[Mapping[str, Any]]) -> None:
+        self.names, self.names_read = dict.fromkeys(chain(*parts)), set[str]()
+        for name in self.names:
+            values = [part[name] for part in parts if name in part]
+            if isinstance(values[0], list | tuple):
+                self[name] = list(chain(*values))
+            elif len({torch.as_tensor(value).shape[1:] for value in values}) == 1:
+                self[name] = widened(torch.cat([torch.atleast_1d(torch.as_tensor(value)) for value in values]))
+
+    def __getitem__(self, name: str) -> Any:
+        self.names_read.add(name)
+        if name in self.names and name not in self:
+            raise UserError(
+                f"step's '{name}' has another width in each micro-batch, so its shape would depend on the ranks. "
+                "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
+            )
+        return super().__getitem__(name)
+
+
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """Hide the process group, or a library would gather a second time what has been gathered."""
+    group, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = group
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [map_tensors(function, part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    return function(value) if isinstance(value, Tensor) else value

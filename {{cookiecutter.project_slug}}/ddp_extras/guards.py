@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddp_extras import UserError
 from ddp_extras.bad_steps import BadSteps
-from ddp_extras.batch_loss import map_tensors
 from ddp_extras.buffers import STATISTICS, saved_buffers
+from ddp_extras.gathering import map_tensors
 from ddp_extras.notices import listed, model_notices, parts_in_evaluation_mode
 from ddp_extras.task_checks import LR_HAS_TWO_OWNERS, parameters_of, reloaded
 

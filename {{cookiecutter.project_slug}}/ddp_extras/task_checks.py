@@ -6,6 +6,7 @@ import inspect
 import io
 import math
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -27,16 +28,19 @@ PARAMETERS = {
     "metrics": "outputs",
     "batch_loss": "outputs",
     "before_step": "model, context",
+    "after_step": "model, outputs, context",
     "prepare_data": "options",
     "build_collate": "options, data, split",
     "sample_weights": "data",
     "sample_sizes": "data, split",
+    "sample_order": "data, epoch",
     "build_optimizer": "model, config",
     "build_scheduler": "optimizer, config",
     "load_inputs": "options, spec",
     "predict": "model, batch",
 }
 MAY_TAKE_CONTEXT = ("step", "batch_loss", "metrics", "predict")
+SPLIT = r"train|(val|test)(_[^/]+)?"
 LR_HAS_TWO_OWNERS = (
     "Something other than the scheduler sets the learning rate, and the two would undo each other. "
     "Return the scheduler from the task's build_scheduler(optimizer, config)."
@@ -51,7 +55,7 @@ def check_task(task: Any, config: Any, options: Any) -> None:
             "A task needs load_data(options), build_model(options, spec) and step(model, batch)."
         )
     for name in PARAMETERS:
-        if getattr(task, name):
+        if getattr(task, name, None):
             check_parameters(name, getattr(task.module, name))
     check_settings(config, options, task_builds_optimizer=bool(task.build_optimizer))
     task.notices = [*task_notices(task.module, [*PARAMETERS, "Options"]), settings_notice(config, options)]
@@ -121,12 +125,14 @@ def check_later_calls(task: Any) -> None:
 def checked_splits(data: Any) -> dict[str, Any]:
     if isinstance(data, dict) and "validation" in data and "val" not in data:
         data["val"] = data.pop("validation")
-    if not isinstance(data, dict) or "train" not in data or not set(data) <= {"train", "val", "test"}:
+    if not isinstance(data, dict) or "train" not in data or not all(re.fullmatch(SPLIT, str(name)) for name in data):
         found = list(data) if isinstance(data, dict) else type(data).__name__
-        raise UserError(f"load_data must return a dict of 'train', and optionally 'val' and 'test', not {found}.")
-    for name in ("val", "test"):
-        if name in data and data[name] is None:
-            del data[name]
+        raise UserError(
+            "load_data must return a dict of 'train', and optionally 'val', 'test', 'val_NAME' and 'test_NAME', "
+            f"not {found}."
+        )
+    for name in [name for name in data if name != "train" and data[name] is None]:
+        del data[name]
     return data
 
 
