@@ -6,7 +6,7 @@ from pathlib import Path
 
 TASK = "{{ cookiecutter.task }}"
 EXAMPLE_MODULES = r""" {{ cookiecutter._example_modules | tojson }} """
-FOLDERS = ("tasks/example", "tasks", "ddp_extras", "ddp_smoke", "tests", ".")
+FOLDERS = ("tasks/example", "tasks", "ddp_extras", "ddp_predict", "ddp_smoke", "tests", ".")
 CACHES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 
 

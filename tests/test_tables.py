@@ -12,9 +12,9 @@ CLEAN = "a,b,kind\n1.5,-2,cat\n0.25,30,dog\n4,0,cat\n"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, label=None, header=None, columns=None):
+    def read(text, label=None, header=None, columns=None, **more):
         (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_table(tmp_path / "t.csv", label, header, columns)
+        return read_table(tmp_path / "t.csv", label, header, columns, **more)
 
     return read
 
@@ -38,6 +38,8 @@ def read(tmp_path):
         ("cat,1.5,-2\ndog,0.25,30\ncat,4,0", {"label": "0"}),
         ("b,kind,a\n-2,cat,1.5\n30,dog,0.25\n0,cat,4", {"columns": ["a", "b"]}),
         (CLEAN.replace("a,b", "2020,2021"), {"header": True}),
+        ("PassengerId,a,b,kind\n1,1.5,-2,cat\n2,0.25,30,dog\n3,4,0,cat", {}),
+        ("a;b;kind;code\n1,5;-2;cat;1.001\n0,25;30;dog;x\n4;0;cat;x", {"id_columns": ["code"]}),
     ],
 )
 def test_a_saved_table_gives_the_clean_result(read, text, arguments):
@@ -47,6 +49,12 @@ def test_a_saved_table_gives_the_clean_result(read, text, arguments):
 
 def test_labels_stay_text_and_whole_numbers_are_one_class(read):
     assert read("x,y\n1,NA\n2,None\n3,3.0\n4,3\n5,007").labels == ["NA", "None", "3", "3", "007"]
+
+
+def test_a_point_is_a_decimal_mark_where_the_file_shows_it_and_an_id_is_never_a_label(read):
+    assert read("a;b;kind\n0.5;1.125;x\n2;3;y").features.tolist() == [[0.5, 1.125], [2, 3]]
+    table = read("a,id\n1,007\n2,8", columns=["a"], trained_label="kind")
+    assert (table.labels, table.ids) == ([], {"id": ["007", "8"]})
 
 
 def test_inputs_for_prediction_need_no_label(read):
@@ -68,6 +76,10 @@ def test_inputs_for_prediction_need_no_label(read):
         (CLEAN + "1,2,3,cat\n", {}, "Expected 3 fields"),
         (CLEAN + "1,2\n", {}, "data row 4 has no label"),
         ("a;b\n1,000;x\n2,500;y", {}, "decimal or thousands"),
+        ("a;b;kind\n0,5;1.723;x\n2;2.500;y", {}, "is 1.723 in column 'b' a decimal or thousands"),
+        ("b;kind\n950;x\n1.723;y", {}, "is 1.723 in column 'b' a decimal or thousands"),
+        ("name,a,kind\nAnn,1,cat\nBo,2,dog", {}, "pass --id-columns"),
+        (CLEAN, {"id_columns": ["name"]}, "header, which has no .'name'."),
         ("0,1,2\n1.5,-2,1\n4,0,0", {}, "--header or --no-header"),
         ("id,2020,kind\n1.5,-2,cat\n4,0,dog", {}, "--header or --no-header"),
         ("2020,2021,kind\n1.5,-2,cat\n4,0,cat", {}, "--header or --no-header"),

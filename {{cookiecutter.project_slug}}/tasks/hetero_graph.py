@@ -12,8 +12,9 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import AttentionalAggregation, HeteroConv, Linear, SAGEConv, global_add_pool, global_max_pool
 from torch_geometric.utils import scatter
 
-from example.graph_data import Standardise, feature_scales, program_graphs, read_graphs
-from example.targets import Target, describe_targets, stack_targets, stratified_fold
+from example.features import Standardise, feature_scales
+from example.graph_data import read_graphs, read_new_graphs, with_ids_and_no_targets
+from example.targets import Target, describe_targets, stack_targets, stratified_fold, with_known_targets
 
 
 @dataclass
@@ -24,35 +25,33 @@ class Options:
     hidden: int = 64
     layers: int = 4
     dropout: float = 0.1  # share of nodes whose features are hidden in training, except in regression
+    embeddings: bool = False  # predict.py also writes each graph's embedding
 
 
 class Splits(dict[str, list[HeteroData]]):
-    """The splits, with what `describe` says of their targets."""
-
-    targets: dict[str, Any]
+    found: dict[str, Any]  # what `describe` says of their features and targets
 
 
 def prepare_data(options: Options) -> None:
     """Download or cache here. Since this exists, load_data runs on all ranks at once."""
 
 
-def read(options: Options, node_width: int = 0) -> list[HeteroData]:
-    if options.data is None:
-        return program_graphs(count=2000, tokens=20)
-    return read_graphs(options.data, node_width, prefers_numbers=options.target == "regression")
-
-
-def load_inputs(options: Options, spec: dict[str, Any]) -> list[HeteroData]:
-    return read(options, spec["widths"].get("node", 0))
-
-
 def load_data(options: Options) -> Splits:
-    graphs = read(options)
+    graphs = read_graphs(options.data, prefers_numbers=options.target == "regression")
     targets = stack_targets(graphs)
     parts = stratified_fold(targets, options.fold)
     data = Splits({split: [graphs[index] for index in part] for split, part in parts.items()})
-    data.targets = describe_targets(options.target, targets, targets[parts["train"]])
+    data.found = describe_targets(options.target, targets, targets[parts["train"]])
+    data.found |= {"given_widths": graphs.given_widths, "required": graphs.required}
     return data
+
+
+def load_inputs(options: Options, spec: dict[str, Any], samples: Any = None) -> list[HeteroData]:
+    return with_ids_and_no_targets(read_new_graphs(options.data if samples is None else samples, spec))
+
+
+def load_test(options: Options, spec: dict[str, Any]) -> list[HeteroData]:
+    return with_known_targets(read_new_graphs(options.data, spec), spec)
 
 
 def describe(data: Splits) -> dict[str, Any]:
@@ -62,8 +61,8 @@ def describe(data: Splits) -> dict[str, Any]:
         "relations": sorted({relation for graph in graphs for relation in graph.edge_types}),
         "scales": feature_scales([data["train"], graphs]),
         "usual_nodes": sum(graph.num_nodes for graph in data["train"]) / len(data["train"]),
-        "summary": f"Target: {data.targets['target']}, with {data.targets['outputs']} output(s). --target sets it.",
-        **data.targets,
+        "summary": f"Target: {data.found['target']}, with {data.found['outputs']} output(s). --target sets it.",
+        **data.found,
     }
 
 
@@ -84,9 +83,9 @@ class EdgeMessages(nn.Module):
 def convolution(size: int, scales: Tensor | None) -> nn.Module:
     # With no bias, an empty relation adds nothing, as an absent one does. SAGEConv takes two node types; a layer
     # that adds self-loops needs add_self_loops=False on such a relation.
-    return (
-        SAGEConv(-1, size, aggr="sum", root_weight=False, bias=False) if scales is None else EdgeMessages(size, scales)
-    )
+    if scales is None:
+        return SAGEConv(-1, size, aggr="sum", root_weight=False, bias=False)
+    return EdgeMessages(size, scales)
 
 
 class Layer(nn.Module):
@@ -112,7 +111,7 @@ class Model(nn.Module):
     def __init__(self, options: Options, spec: dict[str, Any]) -> None:
         super().__init__()
         size, self.node_types, self.usual_nodes = options.hidden, list(spec["widths"]), spec["usual_nodes"]
-        self.target = Target(spec)
+        self.target, self.writes_embeddings = Target(spec), options.embeddings
         self.encoders = nn.ModuleList(
             nn.Sequential(Standardise(spec["scales"][k]), Linear(-1, size)) for k in self.node_types
         )
@@ -122,7 +121,7 @@ class Model(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(2 * size), Linear(-1, size), nn.ReLU(), Linear(-1, spec["outputs"]))
         self.per_node = Linear(-1, spec["outputs"]) if spec["target"] == "regression" else None  # a number may be a sum
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: Any, with_embeddings: bool = False) -> Any:
         features, graphs = batch.x_dict, batch.num_graphs
         encoders = zip(self.node_types, self.encoders, strict=True)
         nodes = {kind: self.hide_nodes(encode(features[kind])) for kind, encode in encoders if kind in features}
@@ -130,10 +129,10 @@ class Model(nn.Module):
             nodes = layer(nodes, batch)
         x = torch.cat(list(nodes.values()))
         graph = torch.cat([batch[kind].batch for kind in nodes])  # a heterogeneous batch has one per node type
-        outputs = self.head(torch.cat([self.attend(x, graph, dim_size=graphs), global_max_pool(x, graph, graphs)], 1))
-        return (
-            outputs + global_add_pool(self.per_node(x), graph, graphs) / self.usual_nodes if self.per_node else outputs
-        )
+        embeddings = torch.cat([self.attend(x, graph, dim_size=graphs), global_max_pool(x, graph, graphs)], 1)
+        sums = global_add_pool(self.per_node(x), graph, graphs) / self.usual_nodes if self.per_node else 0
+        outputs = self.target.in_own_units(self.head(embeddings) + sums)
+        return (outputs, embeddings) if with_embeddings else outputs
 
 
 def build_model(options: Options, spec: dict[str, Any]) -> nn.Module:
@@ -144,5 +143,7 @@ def step(model: Model, batch: Any) -> dict[str, Tensor]:
     return model.target.scores(model(batch), batch.target)
 
 
-def predict(model: Model, batch: Any) -> dict[str, Tensor]:
-    return model.target.predictions(model(batch))
+def predict(model: Model, batch: Any) -> dict[str, Any]:
+    outputs, embeddings = model(batch, with_embeddings=True)
+    columns = getattr(batch, "ids", {}) | model.target.predictions(outputs)
+    return columns | {"embedding": embeddings} if model.writes_embeddings else columns

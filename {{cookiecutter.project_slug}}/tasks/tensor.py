@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import StackDataset, TensorDataset
 
-from example.tables import Table, generated_table, read_table, refuse_near_twins
+from example.tables import Table, generated_table, read_table, refuse_near_twins, table_in_memory
 
 
 @dataclass
@@ -18,6 +18,7 @@ class Options:
     data: Path | None = None  # a CSV or .npz file
     test_data: Path | None = None  # a file to test on (else a fifth of --data)
     label: str | None = None  # the label column: a name, or a number from 0 (last)
+    id_columns: tuple[str, ...] | None = None  # columns that are no features (those named like id or sample_id)
     header: bool | None = None  # whether the first row names the columns (guessed)
     image: tuple[int, ...] = ()  # channels, height and width, if a row is a picture
     cased_labels: bool = False  # labels that differ only in capitals are other classes
@@ -25,6 +26,7 @@ class Options:
     layers: int = 2
     dropout: float = 0.1
     noise: float = 0.1  # added to the standardised features in training
+    embeddings: bool = False  # predict.py also writes each row's embedding
 
 
 class Splits(dict[str, TensorDataset]):
@@ -37,29 +39,43 @@ def prepare_data(options: Options) -> None:
     """Download or cache here. Since this exists, load_data runs on all ranks at once."""
 
 
-def read(path: Path | None, options: Options, columns: list[str] | None = None) -> Table:
-    return read_table(path, options.label, options.header, columns) if path else generated_table()
+def read(path: Path | None, options: Options, columns: list[str] | None = None, label: str | None = None) -> Table:
+    """`columns` and `label` are those of the training table, which this one must match."""
+    return (
+        read_table(path, options.label, options.header, columns, options.id_columns, label)
+        if path
+        else generated_table()
+    )
+
+
+def labelled(table: Table, classes: list[str], path: Path | None) -> TensorDataset:
+    number = {name: index for index, name in enumerate(classes)}
+    if not table.labels or "" in table.labels:
+        raise SystemExit(f"{path} needs a label in each row. If its label column has another name, pass --label.")
+    if unknown := sorted(set(table.labels) - set(classes)):
+        raise SystemExit(
+            f"{path} has {unknown[:5]} in '{table.label}', but the classes are {classes[:20]}. Remove those rows."
+        )
+    return TensorDataset(table.features, torch.tensor([number[name] for name in table.labels]))
 
 
 def load_data(options: Options) -> Splits:
     table = read(options.data, options)
-    test = read(options.test_data, options, table.columns) if options.test_data else None
-    if test and not test.labels:
-        raise SystemExit(f"{options.test_data} has no label column.")
+    test = read(options.test_data, options, table.columns, table.label) if options.test_data else None
     classes = sorted({*table.labels, *(test.labels if test else [])})
     if not options.cased_labels:
         refuse_near_twins(classes)
-    number = {name: index for index, name in enumerate(classes)}
-
-    def dataset(source: Table, rows: Any) -> TensorDataset:
-        return TensorDataset(source.features[rows], torch.tensor([number[name] for name in source.labels])[rows])
-
-    order = torch.randperm(len(table.labels), generator=torch.Generator().manual_seed(0))
+    rows = labelled(table, classes, options.data)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     tenth = max(1, len(order) // 10)
     test_rows = 0 if test else 2 * tenth
-    data = Splits(train=dataset(table, order[tenth + test_rows :]), val=dataset(table, order[:tenth]))
-    data["test"] = dataset(test, slice(None)) if test else dataset(table, order[tenth : tenth + test_rows])
-    data.names = {"columns": table.columns, "classes": classes}
+    parts = {"train": order[tenth + test_rows :], "val": order[:tenth], "test": order[tenth : tenth + test_rows]}
+    data = Splits({split: TensorDataset(*rows[part]) for split, part in parts.items()})
+    if test:
+        data["test"] = labelled(test, classes, options.test_data)
+    data.names = {"columns": table.columns, "classes": classes, "label": table.label}
+    if table.ids:
+        data.names["summary"] = f"IDs, and no features: {', '.join(table.ids)}. --id-columns sets them."
     return data
 
 
@@ -71,18 +87,30 @@ def describe(data: Splits) -> dict[str, Any]:
     return {**data.names, "mean": features.mean(0), "scale": torch.where(scale > 0, scale, 1)}
 
 
-def load_inputs(options: Options, spec: dict[str, Any]) -> TensorDataset:
-    table = read(options.data, options, spec["columns"])
+def load_inputs(options: Options, spec: dict[str, Any], samples: Any = None) -> Any:
+    if samples is None:
+        table = read(options.data, options, spec["columns"], spec.get("label"))
+    else:
+        table = table_in_memory(samples, spec["columns"], spec.get("label"))
     if table.empty_rows:  # leaving it out would put every later prediction beside the wrong row
         raise SystemExit(f"{options.data}: data row {table.empty_rows[0]} has only separators. Remove it, or fill it.")
-    return TensorDataset(table.features)
+    is_by_position = "#0" in (*table.columns, *spec["columns"])
+    if is_by_position and len(set(table.labels)) > 1 and set(table.labels).isdisjoint(spec["classes"]):
+        raise SystemExit(
+            f"{options.data}: column '{table.label}' is no feature and no label. Remove it, or add a header."
+        )
+    return StackDataset(table.features, StackDataset(**table.ids)) if table.ids else TensorDataset(table.features)
+
+
+def load_test(options: Options, spec: dict[str, Any]) -> TensorDataset:
+    return labelled(read(options.data, options, spec["columns"], spec.get("label")), spec["classes"], options.data)
 
 
 class Model(nn.Module):
     def __init__(self, options: Options, spec: dict[str, Any]) -> None:
         super().__init__()
         self.mean, self.scale = nn.Buffer(spec["mean"].clone()), nn.Buffer(spec["scale"].clone())
-        self.classes, self.noise = spec["classes"], options.noise
+        self.classes, self.noise, self.writes_embeddings = spec["classes"], options.noise, options.embeddings
         self.layers = nn.Sequential()  # lazy layers learn their input sizes from the data; train.py warms them up
         if options.image:
             self.layers.append(nn.Unflatten(1, options.image))
@@ -93,9 +121,14 @@ class Model(nn.Module):
             self.layers.extend([nn.LazyLinear(options.hidden), nn.GELU(), nn.Dropout(options.dropout)])
         self.layers.append(nn.LazyLinear(len(self.classes)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = (x - self.mean) / self.scale
-        return self.layers(x + self.noise * torch.randn_like(x) if self.training else x)
+    def forward(self, batch: Any, with_embeddings: bool = False) -> Any:
+        """It takes a batch, or only its features."""
+        x = ((batch if torch.is_tensor(batch) else batch[0]) - self.mean) / self.scale
+        x = x + self.noise * torch.randn_like(x) if self.training else x
+        *body, head = self.layers
+        for layer in body:
+            x = layer(x)
+        return (head(x), x) if with_embeddings else head(x)
 
 
 def build_model(options: Options, spec: dict[str, Any]) -> nn.Module:
@@ -108,6 +141,9 @@ def step(model: Model, batch: list[Tensor]) -> dict[str, Tensor]:
     return {"loss": loss, "accuracy": logits.argmax(1) == target}
 
 
-def predict(model: Model, batch: list[Tensor]) -> dict[str, Any]:
-    confidence, best = model(batch[0]).softmax(1).max(1)
-    return {"prediction": [model.classes[index] for index in best.tolist()], "confidence": confidence}
+def predict(model: Model, batch: list[Any]) -> dict[str, Any]:
+    logits, embeddings = model(batch[0], with_embeddings=True)
+    confidence, best = logits.softmax(1).max(1)
+    columns = batch[1] if isinstance(batch[-1], dict) else {}  # the IDs
+    columns = columns | {"prediction": [model.classes[index] for index in best.tolist()], "confidence": confidence}
+    return columns | {"embedding": embeddings} if model.writes_embeddings else columns

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 
-from example.saved_graphs import read_saved_graphs
-from example.tu_folders import links_to_sink, read_tu_folder
+from example.features import feature_widths, refuse_missing_types, refuse_other_widths
+from example.saved_graphs import as_graphs, ids_in, is_id, read_saved_graphs
+from example.tu_folders import find_tu_files, links_to_sink, read_tu_files
+
+
+class Graphs(list[HeteroData]):
+    """Graphs that the model can read, with what their source gave."""
+
+    given_widths: dict[str, int]  # of each kind of feature, and 0 if there was none
+    required: list[Any]  # the node types and relations that new graphs cannot do without
+    ids: list[dict[str, str]]  # each graph's
 
 
 def program_graphs(count: int, tokens: int) -> list[HeteroData]:
@@ -41,48 +49,56 @@ def program_graphs(count: int, tokens: int) -> list[HeteroData]:
     return graphs
 
 
-def read_graphs(path: Path, node_width: int = 0, prefers_numbers: bool = False) -> list[HeteroData]:
-    """The last two are for a TU folder: the training data's width, and whether its graph attributes are the targets."""
-    if not path.exists():
-        raise SystemExit(f"--data {path} does not exist.")
-    if path.is_dir():
-        return read_tu_folder(path, node_width, prefers_numbers)
-    graphs = read_saved_graphs(path)
-    for store in (store for graph in graphs for store in graph.node_stores if "x" not in store):
-        store.x = torch.ones(store.num_nodes or 0, 1)
+def read_graphs(source: Any, node_width: int = 0, prefers_numbers: bool = False) -> Graphs:
+    """From a path, from graphs in memory, or generated for None.
+
+    The last two are for a TU folder: the training data's width, and whether its graph attributes are the targets.
+    """
+    if not isinstance(source, Path):
+        return prepared(program_graphs(2000, tokens=20) if source is None else as_graphs(source, "The input"))
+    files = find_tu_files(source)
+    if files is None:
+        return prepared(read_saved_graphs(source))
+    graphs = prepared(read_tu_files(files, node_width, prefers_numbers))
+    graphs.given_widths = files.widths() | graphs.given_widths
+    graphs.required = []  # a relation stands for an edge label, which a small folder may lack
     return graphs
 
 
-def feature_scales(sources: list[list[HeteroData]]) -> dict[Any, Tensor]:
-    """Each node type's and relation's offsets and scales, from the first of the sources that has such features."""
-    scales: dict[Any, Tensor] = {}
-    for graphs in sources:
-        parts = defaultdict(list)
-        for graph in graphs:
-            for key, store in (*graph.node_items(), *graph.edge_items()):
-                values = store.get("x", store.get("edge_attr"))
-                if values is not None and key not in scales:
-                    parts[key].append(values)
-        scales |= {key: offset_and_scale(key, values) for key, values in parts.items()}
-    return dict(sorted(scales.items(), key=lambda item: str(item[0])))
+def prepared(given: list[HeteroData]) -> Graphs:
+    graphs = Graphs(given)
+    graphs.given_widths = feature_widths(graphs)
+    graphs.required = usual_types(graphs)
+    graphs.ids = [{name: value for name, (value,) in ids_in(graph.stores[0], 1).items()} for graph in graphs]
+    for graph in graphs:
+        for name in [name for name, value in graph.stores[0].items() if is_id(name, value)]:
+            del graph.stores[0][name]
+        for nodes in (nodes for nodes in graph.node_stores if "x" not in nodes):
+            nodes.x = torch.ones(nodes.num_nodes or 0, 1)
+    return graphs
 
 
-def offset_and_scale(key: Any, parts: list[Tensor]) -> Tensor:
-    """Only columns of a size that would hinder learning are changed."""
-    filled = [part for part in parts if len(part)] or [torch.zeros(1, parts[0].shape[1])]
-    if len({part.shape[1] for part in filled}) > 1:
-        raise SystemExit(f"The features of {key} must have one width, but have {sorted({p.shape[1] for p in filled})}.")
-    values = torch.cat(filled)
-    largest, spread = values.abs().amax(0), values.std(0, correction=0)
-    is_awkward = (largest > 5) | (largest < 0.05)
-    scale = torch.maximum(spread, (values.amax(0) - values.amin(0)) / 8)  # a rare value must not blow up
-    return torch.stack([values.mean(0) * is_awkward, scale.where(is_awkward & (scale > 0), 1)])
+def usual_types(graphs: list[HeteroData]) -> list[Any]:
+    """Those that every graph names, and that are not empty in most."""
+    named = set.intersection(*({*graph.node_types, *graph.edge_types} for graph in graphs))
+    filled = Counter(kind for graph in graphs for kind, nodes in graph.node_items() if nodes.num_nodes)
+    filled.update(relation for graph in graphs for relation, edges in graph.edge_items() if edges.num_edges)
+    return sorted((key for key in named if filled[key] > len(graphs) / 2), key=str)
 
 
-class Standardise(nn.Module):
-    def __init__(self, scales: Tensor) -> None:
-        super().__init__()
-        self.offset, self.scale = nn.Buffer(scales[0].clone()), nn.Buffer(scales[1].clone())
+def read_new_graphs(source: Any, spec: dict[str, Any]) -> Graphs:
+    """Graphs for a trained model. They must give what its training data gave."""
+    graphs = read_graphs(source, spec["widths"].get("node", 0), prefers_numbers=spec["target"] == "regression")
+    refuse_other_widths(graphs.given_widths, spec.get("given_widths", {}))
+    named = {key for graph in graphs for key in (*graph.node_types, *graph.edge_types)}
+    refuse_missing_types([key for key in spec.get("required", []) if key not in named])
+    return graphs
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.offset) / self.scale
+
+def with_ids_and_no_targets(graphs: Graphs) -> list[HeteroData]:
+    names = dict.fromkeys(name for ids in graphs.ids for name in ids)
+    for graph, ids in zip(graphs, graphs.ids, strict=True):
+        del graph.y
+        if names:
+            graph.ids = {name: ids.get(name, "") for name in names}
+    return list(graphs)

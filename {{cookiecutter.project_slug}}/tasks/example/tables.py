@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-ONLY_THE_TABLE = "Remove any title or note above or below the table."
+from example.csv_files import ONLY_THE_TABLE, read_csv, refuse, with_decimal_points
+
+ID_NAME = re.compile(r"(.*[_ ])?(?i:id)|.*[a-z]I[dD]")  # id, Sample ID, PassengerId
 
 
 @dataclass
@@ -25,6 +25,8 @@ class Table:
     features: Tensor
     labels: list[str]  # empty for data that has none
     columns: list[str]  # the features' names; "#0", "#1" and so on if the file has no header
+    label: str | None = None  # its column's name
+    ids: dict[str, list[str]] = field(default_factory=dict)  # the other columns, as they were written
     empty_rows: Sequence[int] = ()  # data rows, from 1, that had only separators, and were left out
 
 
@@ -35,14 +37,38 @@ def generated_table() -> Table:
     return Table(points, labels, [f"#{number}" for number in range(4)])
 
 
-def refuse(path: Path, problem: str) -> NoReturn:
-    raise SystemExit(f"{path}: {problem}")
+def read_table(
+    path: Path,
+    label: str | None,
+    header: bool | None,
+    columns: list[str] | None,
+    id_columns: Sequence[str] | None = None,
+    trained_label: str | None = None,
+) -> Table:
+    """`columns` and `trained_label` are the training table's, when this one must match it. Labels are then optional."""
+    frame, separator = read_cells(path, label, header)
+    is_npz = path.suffix.lower() == ".npz"
+    if columns is None and is_npz and "label" not in frame:
+        refuse(path, f"there are no labels. Save them as the array '{label or 'y'}'.")
+    label = None if is_npz else label
+    if columns is None:
+        name, id_names = find_label_and_ids(path, frame, label, id_columns)
+    else:
+        name, id_names = find_other_columns(path, frame, label, columns, trained_label, id_columns or [])
+    ids = {str(each): frame[each].tolist() for each in id_names}
+    frame = frame.drop(columns=[each for each in id_names if each != name])
+    frame = frame if separator == "," else with_decimal_points(path, frame)
+    labels = [] if name is None else label_texts(frame.pop(name))
+    if columns is None and (frame.shape[1] == 0 or "" in labels or len(set(labels)) > max(20, len(labels) // 2)):
+        problem = f"data row {labels.index('') + 1} has no label" if "" in labels else "no features, or no classes"
+        refuse(path, f"{problem}. Is '{name}' the label? If not, pass --label.")
+    features, names = features_of(path, frame, columns)
+    return Table(features, labels, names, name, ids, sorted(set(range(1, frame.index[-1] + 1)) - set(frame.index)))
 
 
-def read_table(path: Path, label: str | None, header: bool | None, columns: list[str] | None) -> Table:
-    """`columns` are the training table's, when this one must match it. Its label column is then optional."""
+def read_cells(path: Path, label: str | None, header: bool | None) -> tuple[pd.DataFrame, str]:
     try:
-        frame = read_npz(path, label) if path.suffix.lower() == ".npz" else read_csv(path, header)
+        frame, separator = (read_npz(path, label), ",") if path.suffix.lower() == ".npz" else read_csv(path, header)
     except UnicodeError:
         refuse(path, "this is not UTF-8 text. Save it as 'CSV UTF-8'.")
     except pd.errors.ParserError as error:
@@ -51,23 +77,55 @@ def read_table(path: Path, label: str | None, header: bool | None, columns: list
         refuse(path, f"cannot be read as a table: {str(error).strip()}")
     if frame.empty:
         refuse(path, "there are no rows.")
-    if columns is None and path.suffix.lower() == ".npz" and "label" not in frame:
-        refuse(path, f"there are no labels. Save them as the array '{label or 'y'}'.")
-    labels: list[str] = []
-    if columns is None or frame.shape[1] > len(columns):
-        name = frame.columns[-1] if path.suffix.lower() == ".npz" else label_column(path, frame, label, columns)
-        labels = label_texts(frame.pop(name))
-    if columns is None and (frame.shape[1] == 0 or "" in labels or len(set(labels)) > max(20, len(labels) // 2)):
-        problem = f"data row {labels.index('') + 1} has no label" if "" in labels else "no features, or no classes"
-        refuse(path, f"{problem}. Is '{name}' the label? If not, pass --label.")
+    return frame, separator
+
+
+def find_label_and_ids(path: Path, frame: pd.DataFrame, label: str | None, ids: Any) -> tuple[str, list[str]]:
+    """In a training table. Unless they are given, IDs are the columns that are so named and never repeat a value."""
+    if ids is None:
+        ids = [name for name in frame if ID_NAME.fullmatch(name) and frame[name].is_unique and name != label]
+    if unknown := [name for name in ids if name not in frame or name.startswith("#")]:
+        refuse(path, f"--id-columns takes names from the header, which has no {unknown}. It has {list(frame)[:20]}.")
+    name = label_column(path, frame, label, ids)
+    return name, [each for each in ids if each != name]
+
+
+def find_other_columns(
+    path: Path, frame: pd.DataFrame, label: str | None, columns: list[str], trained_label: str | None, ids: Any
+) -> tuple[str | None, list[str]]:
+    """In a new table, the label and the IDs. A lone other column may be either, so it counts as both."""
+    if frame.shape[1] <= len(columns):
+        return None, []
+    if columns[0] == "#0" or frame.columns[0] == "#0":  # with no names, only their order can match the columns
+        return label_column(path, frame, label, []), []
+    others = [name for name in frame if name not in columns]
+    name = next((name for name in (label, trained_label) if name in others), None)
+    may_be_labels = [each for each in others if each not in ids and not ID_NAME.fullmatch(each)]
+    return name or (may_be_labels[0] if len(may_be_labels) == 1 else None), [each for each in others if each != name]
+
+
+def features_of(path: Path, frame: pd.DataFrame, columns: list[str] | None) -> tuple[Tensor, list[str]]:
     names = [f"#{n}" if re.fullmatch(r"#\d+", column) else column for n, column in enumerate(map(str, frame))]
     if columns is not None and names != columns:
         if sorted(names) == sorted(columns):
             frame, names = frame[columns], columns
         elif len(names) != len(columns) or "#0" not in (names[0], columns[0]):
-            refuse(path, f"the columns are {names[:20]}, but the training table's are {columns[:20]}.")
-    features = torch.from_numpy(np.stack([numbers(path, frame[c]) for c in frame], 1))
-    return Table(features, labels, names, sorted(set(range(1, frame.index[-1] + 1)) - set(frame.index)))
+            refuse(path, f"the features are {names[:20]}, but the training table's are {columns[:20]}.")
+    return torch.from_numpy(np.stack([numbers(path, frame[name]) for name in frame], 1)), names
+
+
+def table_in_memory(rows: Any, columns: list[str], label: str | None) -> Table:
+    """From a DataFrame with the training table's columns, or from rows of numbers in their order."""
+    source = Path("The input")
+    if isinstance(rows, pd.DataFrame) and columns[0] != "#0" and rows.columns.dtype.kind not in "iu":
+        ids = {name: rows[name].astype(str).tolist() for name in rows if name not in (*columns, label)}
+        features, _ = features_of(source, rows[[name for name in rows if name in columns]], columns)
+        return Table(features, [], columns, ids=ids)
+    if isinstance(rows, list) and isinstance(rows[0], tuple) and torch.is_tensor(rows[0][0]):
+        rows = [row[0] for row in rows]  # samples of a TensorDataset
+    values = np.asarray(rows)
+    frame = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("#")
+    return Table(features_of(source, frame, columns)[0], [], columns)
 
 
 def refuse_near_twins(classes: list[str]) -> None:
@@ -90,60 +148,10 @@ def read_npz(path: Path, label: str | None) -> pd.DataFrame:
     return frame
 
 
-def read_csv(path: Path, header: bool | None) -> pd.DataFrame:
-    text = path.read_text(encoding="utf-8-sig")
-    lines = [line for line in text[:1_000_000].splitlines() if line.strip(" \t,;|")][:20]
-    # Commas come last: beside another separator, they are decimal marks.
-    shapes = {mark: [len(row) for row in csv.reader(lines, delimiter=mark)] for mark in "\t;|,"}
-    separator = next((mark for mark, widths in shapes.items() if min(widths, default=0) > 1), ",")
-    start = text.index(lines[0]) if lines else 0
-    frame = pd.read_csv(
-        io.StringIO(text[start:]), sep=separator, header=None, dtype=str, na_filter=False, skipinitialspace=True
-    ).fillna("")
-    frame = frame.apply(lambda column: column.str.strip())
-    frame = frame.loc[frame.ne("").any(axis=1), frame.ne("").any(axis=0)]
-    if frame.empty:
-        return frame
-    first = list(frame.iloc[0])
-    if header is None:
-        header = has_header(path, first, frame.iloc[1:])
-    if header and (len(set(first)) < len(first) or "" in first):
-        refuse(path, "each column needs a name of its own. Save without a row index. " + ONLY_THE_TABLE)
-    frame.columns = first if header else [f"#{number}" for number in range(len(first))]
-    frame.index = frame.index - frame.index[0] + (not header)  # data rows count from 1
-    frame = frame.iloc[int(header) :]
-    if separator != ",":
-        frame = frame.apply(lambda column: with_decimal_points(path, column))
-    return frame
-
-
-def has_header(path: Path, first: list[str], rest: pd.DataFrame) -> bool:
-    """A header has words above columns of numbers."""
-    numeric = [cell for cell, column in zip(first, rest, strict=True) if rest[column][:100].str.fullmatch(NUMBER).any()]
-    words = [cell for cell in numeric or first if not NUMBER.fullmatch(cell)]
-    counting = len(first) > 2 and first == [str(number) for number in range(len(first))]  # as pandas names columns
-    # A first "label" that never comes again, among labels that all repeat, looks like a name above numbered columns.
-    others = [rest[c] for cell, c in zip(first, rest, strict=True) if len(rest) and cell not in (*numeric, *rest[c])]
-    stray = any(not NUMBER.fullmatch(column.iloc[0]) and column.duplicated(keep=False).all() for column in others)
-    if len(rest) and (0 < len(words) < len(numeric) or (not words and (counting or stray))):
-        refuse(path, f"is the first row, {first[:8]}, a header? Pass --header or --no-header.")
-    return any(words)
-
-
-def with_decimal_points(path: Path, column: pd.Series) -> pd.Series:
-    commas = column[column.str.contains(",", regex=False)]
-    if commas.empty or not commas.str.fullmatch(NUMBER).all():
-        return column
-    if column.str.contains(".", regex=False).any() or commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
-        refuse(path, f"is {commas.iloc[0]} in column '{column.name}' a decimal or thousands? Use points for decimals.")
-    return column.str.replace(",", ".")
-
-
-def label_column(path: Path, frame: pd.DataFrame, label: str | None, columns: list[str] | None) -> Any:
+def label_column(path: Path, frame: pd.DataFrame, label: str | None, ids: list[str]) -> str:
     names = list(frame.columns)
     if label is None:
-        extra = [name for name in names if name not in (columns or [])]
-        return extra[-1]
+        return ([name for name in names if name not in ids] or names)[-1]
     if label in names:
         return label
     if not re.fullmatch(r"-?\d+", label) or not -len(names) <= int(label) < len(names):
@@ -160,6 +168,6 @@ def numbers(path: Path, column: pd.Series) -> np.ndarray:
     bad = np.flatnonzero(~np.isfinite(values))
     if len(bad):
         cell = column.iloc[bad[0]]
-        hint = " If that is the label, pass --label." if len(bad) == len(values) else ""
+        hint = " If that is the label, pass --label; if an ID, pass --id-columns." if len(bad) == len(values) else ""
         refuse(path, f"data row {bad[0] + 1} has {cell!r} in column '{column.name}', where a number must be.{hint}")
     return values

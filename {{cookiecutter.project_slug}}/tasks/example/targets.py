@@ -22,7 +22,7 @@ def stack_targets(graphs: list[HeteroData]) -> Tensor:
     targets = torch.stack(rows)
     targets = targets.float() if targets.is_floating_point() else targets.long()
     for graph, row in zip(graphs, targets, strict=True):
-        del graph.y  # so that inputs to predict may have a y of any form, or none
+        del graph.y
         graph.target = row[None]
     return targets
 
@@ -44,6 +44,17 @@ def describe_targets(wanted: str, every: Tensor, trained_on: Tensor) -> dict[str
     mean = trained_on.double().nanmean(0).nan_to_num()
     spread = (trained_on - mean).square().nanmean(0).sqrt().nan_to_num()
     return {"target": wanted, "outputs": len(mean), "mean": mean.float(), "spread": spread.where(spread > 0, 1).float()}
+
+
+def with_known_targets(graphs: list[HeteroData], spec: dict[str, Any]) -> list[HeteroData]:
+    """Graphs to test a trained model on."""
+    targets = stack_targets(graphs)
+    found = describe_targets(spec["target"], targets, targets)
+    if unknown := sorted(set(found.get("classes", [])) - set(spec.get("classes", []))):
+        raise SystemExit(f"Training had no class {unknown}, only {spec['classes']}. Remove those graphs.")
+    if "classes" not in spec and found["outputs"] != spec["outputs"]:
+        raise SystemExit(f"Each y has {found['outputs']} value(s). Give it {spec['outputs']}, as in training.")
+    return list(graphs)
 
 
 def stratified_fold(targets: Tensor, fold: int) -> dict[str, list[int]]:
@@ -73,6 +84,10 @@ class Target(nn.Module):
         self.mean = nn.Buffer(spec.get("mean", torch.zeros(0)).clone())
         self.spread = nn.Buffer(spec.get("spread", torch.ones(0)).clone())
 
+    def in_own_units(self, outputs: Tensor) -> Tensor:
+        """The network learns standardised numbers. Logits stay as they are."""
+        return outputs * self.spread + self.mean if self.kind == "regression" else outputs
+
     def scores(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """One loss for each graph, or for each of its known values: train.py takes the mean."""
         if self.kind == "classes":
@@ -84,8 +99,8 @@ class Target(nn.Module):
         if self.kind == "multi_label":
             loss = nn.functional.binary_cross_entropy_with_logits(outputs, y, reduction="none")
             return {"loss": loss[is_known], "accuracy": ((outputs > 0) == y)[is_known]}
-        error = outputs - (y - self.mean) / self.spread
-        return {"loss": error[is_known].square(), "mae": (error * self.spread)[is_known].abs()}
+        error = outputs - y
+        return {"loss": (error / self.spread)[is_known].square(), "mae": error[is_known].abs()}
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         if self.kind == "classes":
@@ -93,4 +108,4 @@ class Target(nn.Module):
             return {"prediction": self.classes[best], "confidence": confidence}
         if self.kind == "multi_label":
             return {"prediction": (outputs > 0).long().squeeze(1), "probability": outputs.sigmoid().squeeze(1)}
-        return {"prediction": (outputs * self.spread + self.mean).squeeze(1)}
+        return {"prediction": outputs.squeeze(1)}

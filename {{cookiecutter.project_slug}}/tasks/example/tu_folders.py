@@ -5,6 +5,7 @@ PyG's reader renumbers labels by what each folder holds, so a model would misrea
 
 from __future__ import annotations
 
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,26 +17,65 @@ from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 
 WALKS = 8  # how many of a node's features come from random walks
+COLUMNS = {"A": 2, "graph_indicator": 1}
 
 
 @dataclass
 class TuFiles:
     edge_file: Path  # NAME_A.txt
 
+    def path(self, name: str) -> Path:
+        return self.edge_file.with_name(self.edge_file.name.removesuffix("A.txt") + f"{name}.txt")
+
+    def lines(self, name: str) -> list[str]:
+        try:
+            return [line for line in self.path(name).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        except (OSError, UnicodeError) as error:
+            raise SystemExit(f"Cannot read {self.path(name)} as UTF-8 text: {error}") from None
+
     def table(self, name: str, rows: int | None = None, dtype: Any = np.int64) -> Tensor:
         """A file with a known number of rows is optional, and has no columns if it is absent."""
-        file = self.edge_file.with_name(self.edge_file.name.removesuffix("A.txt") + f"{name}.txt")
+        file = self.path(name)
         if rows is not None and not file.exists():
             return torch.zeros(rows, 0, dtype=torch.long)
+        lines = self.lines(name)
+        if dtype is np.float32 and may_have_decimal_commas(lines):
+            raise SystemExit(
+                f"Is the comma a decimal mark in {file}, as in {lines[0]!r}? "
+                "Write decimals with a point, or put a space after each comma that separates two columns."
+            )
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that a file is empty
-                values = torch.from_numpy(np.loadtxt(file, dtype, delimiter=",", ndmin=2, encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise SystemExit(f"Cannot read {file}: {error}") from None
+                values = torch.from_numpy(np.loadtxt(lines, dtype, comments=None, delimiter=",", ndmin=2))
+        except ValueError as error:
+            raise SystemExit(f"{file} must hold only numbers, with commas between them: {error}") from None
         if rows not in (None, len(values)):
             raise SystemExit(f"{file} has {len(values)} rows, but the other files call for {rows}.")
+        if lines and values.shape[1] != COLUMNS.get(name, values.shape[1]):
+            raise SystemExit(f"{file} must have {COLUMNS[name]} column(s), but has {values.shape[1]}.")
         return values
+
+    def widths(self) -> dict[str, int]:
+        """The columns of each file of features, and 0 if it is absent."""
+        widths = {}
+        for name in ("node_labels", "node_attributes", "edge_labels", "edge_attributes"):
+            lines = self.lines(name) if self.path(name).exists() else []
+            if lines or name.startswith("node") or self.lines("A"):
+                widths[f"The file of {name}"] = lines[0].count(",") + 1 if lines else 0
+        return widths
+
+
+def may_have_decimal_commas(lines: list[str]) -> bool:
+    """Rows such as 0,5 or such as 0,5, 1,25 can be read in two ways."""
+    return bool(lines) and all(re.fullmatch(r"\s*-?\d+,\d+(, +-?\d+,\d+)*\s*", line) for line in lines)
+
+
+def find_tu_files(folder: Path) -> TuFiles | None:
+    found = [file for place in ("", "raw/", "*/raw/") for file in folder.glob(f"{place}[!.]*_A.txt")]
+    if len(found) > 1:
+        raise SystemExit(f"{folder} holds {len(found)} TU data sets. Give --data the folder of one.")
+    return TuFiles(found[0]) if found else None
 
 
 def links_to_sink(count: int) -> Tensor:
@@ -62,12 +102,9 @@ def one_hot(labels: Tensor) -> Tensor:
     return features.scatter_(1, places, torch.where(labels < 0, -1.0, 1.0))
 
 
-def read_tu_folder(folder: Path, node_width: int, prefers_numbers: bool) -> list[HeteroData]:
+def read_tu_files(files: TuFiles, node_width: int, prefers_numbers: bool) -> list[HeteroData]:
     """One relation for each edge label, and a sink that hears every node. Graph labels are optional."""
-    found = [*folder.glob("[!.]*_A.txt"), *folder.glob("raw/[!.]*_A.txt")]
-    if len(found) != 1:
-        raise SystemExit(f"{folder} must hold one TU data set, as raw/NAME_A.txt and so on, but holds {len(found)}.")
-    files = TuFiles(found[0])
+    folder = files.edge_file.parent
     edges, owner = files.table("A").reshape(-1, 2).T - 1, files.table("graph_indicator")[:, 0] - 1
     counts_from_one = len(owner) > 0 and owner.min() >= 0 and edges.ge(0).all() and edges.lt(len(owner)).all()
     if not counts_from_one or (owner[edges[0]] != owner[edges[1]]).any():
@@ -80,6 +117,8 @@ def read_tu_folder(folder: Path, node_width: int, prefers_numbers: bool) -> list
     walks = torch.cat(list(map(return_chances, local.split(edge_counts, 1), sizes.tolist())))
     given = [files.table("node_attributes", len(owner), np.float32), one_hot(files.table("node_labels", len(owner)))]
     x = torch.cat([torch.ones(len(owner), 1), walks, torch.cat(given, 1)[node_order]], 1)
+    if 0 < node_width < x.shape[1]:
+        raise SystemExit(f"{folder} has higher node_labels, or more node_attributes, than the model was trained on.")
     x = nn.functional.pad(x, (0, max(0, node_width - x.shape[1])))  # new data may lack the highest labels
 
     labels, numbers = files.table("graph_labels", len(sizes)), files.table("graph_attributes", len(sizes), np.float32)
