@@ -2,69 +2,108 @@
 
     python compare.py [FOLDER ...]      all in runs/, if none is named
 
-Runs that differ only in their seed or fold share a line, which gives the mean and the standard deviation.
+Finished runs that differ only in their seed or fold share a line, which gives the mean and the standard deviation.
+A run that crashed, was stopped or is still going has a line of its own.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+Row = dict[str, Any]
 REPEATS = ("seed", "fold")
-NO_EFFECT: tuple[str, ...] = ("out_dir", "config", "device", "workers", "timeout", "max_hours")
-NO_EFFECT += ("keep", "log_every", "checkpoint_every", "checkpoint_seconds")
+NO_EFFECT: tuple[str, ...] = ("out_dir", "config", "device", "workers", "timeout", "max_hours", "accept_changes")
+NO_EFFECT += ("keep", "log_every", "checkpoint_every", "checkpoint_seconds", "save_trained_only", "pack_gb")
 
 
-def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, float]]:
-    """Its settings, and the validation and test scores of its best weights."""
-    settings = yaml.safe_load((folder / "config.yaml").read_bytes())
-    lines = (folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+class Run(NamedTuple):
+    settings: Row
+    scores: dict[str, float]  # of its best weights
+    remark: str  # empty if it is finished
+
+
+def read_run(folder: Path) -> Run:
+    settings, log = yaml.safe_load((folder / "config.yaml").read_bytes()), folder / "metrics.jsonl"
+    lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
     rows = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a running job may be writing the last
+    test = rows.pop() if rows and "epoch" not in rows[-1] else {}
     best_by = settings["best_by"]
     if not settings["best_mode"]:  # older runs left it open
         settings["best_mode"] = "min" if best_by.endswith("loss") else "max"
     pick = min if settings["best_mode"] == "min" else max
-    scored = [row for row in rows if row.get(best_by) is not None]
+    validated = [row for row in rows if any(name.startswith("val") for name in row)] or rows
+    scored = [row for row in validated if row.get(best_by) is not None]
     best = pick(scored, key=lambda row: row[best_by]) if scored else {}
-    test = rows[-1] if rows and "epoch" not in rows[-1] else {}
-    wanted = ("val/", "test/", best_by)
-    scores = {name: value for name, value in (best | test).items() if name.startswith(wanted)}
-    return settings, {name: value for name, value in scores.items() if isinstance(value, float)}
+    scores = {name: x for name, x in (best | test).items() if name.startswith(("val", "test", best_by))}
+
+    last = rows[-1] if rows else {"step": 0, "epoch": 0}
+    has_all_steps = last["step"] >= (settings["max_steps"] or math.inf)
+    has_all_epochs = not has_all_steps and last["epoch"] >= settings["epochs"] and ends_epoch(folder, settings, last)
+    stopped_early = sum(row["step"] > best["step"] for row in scored) >= (settings["patience"] or math.inf)
+    if settings["max_steps"] and not has_all_epochs:  # then they may only follow from the size of the fold
+        settings["epochs"] = None
+    remark = "" if has_all_steps or has_all_epochs or stopped_early else f"unfinished: {folder}"
+    return Run(settings, {name: x for name, x in scores.items() if isinstance(x, float)}, remark)
 
 
-def summary(values: list[float]) -> str:
+def ends_epoch(folder: Path, settings: Row, row: Row) -> bool:
+    """The log cannot tell, if it has rows within epochs too."""
+    if all(row["step"] % (settings.get(name) or math.inf) for name in ("log_every", "validate_every_steps")):
+        return True
+    import torch
+
+    from ddp_extras.old_formats import upgraded
+
+    progress = upgraded(torch.load(folder / "last.pt", "cpu", weights_only=True, mmap=True))["progress"]
+    return progress["step"] == row["step"] and progress["step_in_epoch"] == 0
+
+
+def differing_settings(runs: list[Run]) -> list[str]:
+    def count(names: list[str]) -> int:
+        return len({tuple(str(run.settings.get(name)) for name in (*names, *REPEATS)) for run in runs})
+
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in REPEATS + NO_EFFECT)
+    values = {name: {str(run.settings[name]) for run in runs if name in run.settings} for name in names}
+    # The micro-batch size follows the number of ranks, and older runs lack newer settings.
+    # These count only where nothing else tells two runs apart.
+    sure = [name for name in names if len(values[name]) > 1 and name != "micro_batch_size"]
+    return [name for name in names if name in sure or count([*sure, name]) > count(sure)]
+
+
+def summary(values: list[float], runs: int) -> str:
     if not values:
         return "-"
-    return f"{mean(values):.4g} ± {stdev(values):.2g}" if len(values) > 1 else f"{values[0]:.4g}"
+    text = f"{mean(values):.4g} ± {stdev(values):.2g}" if len(values) > 1 else f"{values[0]:.4g}"
+    return text if len(values) == runs else f"{text} (of {len(values)})"
 
 
 def main() -> None:
     given = [Path(word) for word in sys.argv[1:]] or [Path("runs")]
-    folders = sorted({log.parent for folder in given for log in folder.rglob("metrics.jsonl")})
+    folders = {file.parent for folder in given for name in ("metrics.jsonl", "last.pt") for file in folder.rglob(name)}
     if not folders:
         raise SystemExit(f"No run is in {', '.join(map(str, given))}.\n{__doc__}")
     runs = []
-    for folder in folders:
+    for folder in sorted(folders):
         try:
             runs.append(read_run(folder))
-        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-            print(f"Left out {folder}, which cannot be read: {error!r}", file=sys.stderr)
-    names = dict.fromkeys(name for settings, _ in runs for name in settings if name not in REPEATS + NO_EFFECT)
-    differing = [name for name in names if len({str(settings[name]) for settings, _ in runs if name in settings}) > 1]
-    groups = defaultdict(list)
-    for settings, scores in runs:
-        groups[tuple(str(settings.get(name, "-")) for name in differing)].append(scores)
-    columns = sorted({name for _, scores in runs for name in scores}, key=lambda name: (name.startswith("test/"), name))
-    table = [[*differing, "runs", *columns]]
-    for values, group in groups.items():
-        cells = [summary([scores[name] for scores in group if name in scores]) for name in columns]
-        table.append([*values, str(len(group)), *cells])
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+            print(f"Left out {folder}, which cannot be read: {type(error).__name__}: {error}", file=sys.stderr)
+    differing, groups = differing_settings(runs), defaultdict(list)
+    for run in runs:
+        groups[tuple(str(run.settings.get(name, "-")) for name in differing), run.remark].append(run.scores)
+    columns = sorted({name for run in runs for name in run.scores}, key=lambda name: (name.startswith("test"), name))
+    table = [[*differing, "runs", *columns, ""]]
+    for (values, remark), group in groups.items():
+        cells = [summary([scores[name] for scores in group if name in scores], len(group)) for name in columns]
+        table.append([*values, str(len(group)), *cells, remark])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

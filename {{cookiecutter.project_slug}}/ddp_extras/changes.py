@@ -7,7 +7,6 @@ import json
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import MISSING, fields
 from typing import Any
 
 from torch.optim import Optimizer
@@ -17,6 +16,8 @@ from ddp_extras import UserError
 from ddp_extras.checkpoints import Checkpoint
 from ddp_extras.history import fit_the_end
 from ddp_extras.notices import say
+from ddp_extras.settings_checks import defaults_of
+from ddp_extras.settings import MAY_CHANGE_ON_RESUME
 from ddp_extras.weights import complete_weights, plain_name
 
 Changes = dict[str, tuple[Any, Any]]  # now, and in the checkpoint
@@ -27,8 +28,7 @@ PLATEAU_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter")
 
 def note_defaults(run: Any, options: type) -> None:
     """Call it before the run resumes. It notes what a later resume needs to tell a deliberate change."""
-    defaults = {x.name: x.default if x.default_factory is MISSING else x.default_factory() for x in fields(options)}
-    run.header["option_defaults"] = json.loads(json.dumps(defaults, default=str))
+    run.header["option_defaults"] = json.loads(json.dumps(defaults_of(options), default=str))
     run.header["built_groups"] = {name: group_settings(part) for name, part in parts_of(run, Optimizer).items()}
     run.header["settings"] |= {"config": None, "accept_changes": False}  # or the run's config.yaml would accept any
     run.header["changes"] = []
@@ -36,17 +36,17 @@ def note_defaults(run: Any, options: type) -> None:
 
 def fit_checkpoint(saved: Checkpoint, run: Any, changed: Changes, on_rank_zero: Callable[..., Any]) -> None:
     """Refuse what must not change. Then edit `saved` so that loading it into the run's parts keeps what may."""
-    changed = all_changes(saved, run, changed)
+    changed = all_changes(saved, run, {name: changed[name] for name in changed if name not in MAY_CHANGE_ON_RESUME})
     refuse_changes(saved, run, changed)
     record_changes(saved, run, changed)
-    fit_progress(run, changed)
+    fit_progress(saved, run, changed)
     fit_model(saved, run)
     for name, optimizer in parts_of(run, Optimizer).items():
         if name in saved:
             fit_optimizer(saved, run, name, optimizer, changed)
     for name, part in run.parts.items():
         saved[name] = saved.get(name) or part.state_dict()
-    fit_the_end(run, on_rank_zero)
+    fit_the_end(run, on_rank_zero, has_new_test=any(re.match(r"splits$|test\w* data", name) for name in changed))
 
 
 def parts_of(run: Any, kind: type) -> dict[str, Any]:
@@ -56,9 +56,10 @@ def parts_of(run: Any, kind: type) -> dict[str, Any]:
 def all_changes(saved: Checkpoint, run: Any, changed: Changes) -> Changes:
     """train.py compares only the facts that both sides have, and as text, in which 1 is not 1.0."""
     settings, facts = run.header["settings"], run.header["facts"]
-    changed = {name: pair for name, pair in changed.items() if len({plain_name(str(x)) for x in pair}) > 1}
     changed = {name: pair for name, pair in changed.items() if settings.get(name, 0) != saved["settings"].get(name, 1)}
-    for name, default in run.header.get("option_defaults", {}).items():  # a new option counts as its default so far
+    changed["scheduler_every"] = tuple(each.get("scheduler_every") or "step" for each in (settings, saved["settings"]))
+    changed = {name: pair for name, pair in changed.items() if len({plain_name(str(x)) for x in pair}) > 1}
+    for name, default in run.header["option_defaults"].items():  # a new option counts as its default so far
         if name in facts and name not in saved["settings"] and settings[name] != default:
             changed[name] = settings[name], default
     for name in sorted(facts.keys() ^ saved["facts"].keys()):
@@ -80,7 +81,7 @@ def refuse_changes(saved: Checkpoint, run: Any, changed: Changes) -> None:
         lines += [f"  and {len(names) - 5} more\n"] if len(names) > 5 else []
         advice = "" if fixed else "If it is deliberate, pass --accept-changes. "
         if names[0].startswith("optimized"):
-            advice = "An optimizer's state goes by position, so build its groups from lists, not from sets. "
+            advice = "An optimizer's state goes by position. In a new run, build groups from lists, not from sets. "
         raise UserError(
             f"The run in {run.folder.path} cannot resume with a change in its settings, data or model:\n"
             f"{''.join(lines)}{advice}Undo the change, or pass a new --out-dir (with --init-from to keep the weights)."
@@ -105,10 +106,12 @@ def record_changes(saved: Checkpoint, run: Any, changed: Changes) -> None:
         say(f"The micro-batch size goes from {before} to {now}, so random numbers change.")
 
 
-def fit_progress(run: Any, changed: Changes) -> None:
-    progress = run.progress
-    if any(name in ("best_by", "best_mode") or name.startswith("val data") for name in changed):
+def fit_progress(saved: Checkpoint, run: Any, changed: Changes) -> None:
+    progress, scored_data = run.progress, run.config.best_by.partition("/")[0] + " data"
+    if any(name in ("best_by", "best_mode") or name.startswith(scored_data) for name in changed):
         progress.best, progress.validations_since_best = None, 0  # earlier scores cannot be compared with new ones
+        for name, plateau in parts_of(run, ReduceLROnPlateau).items():
+            saved[name] = plateau.state_dict()
     if "train data length" in changed and run.header["epoch_steps"]:  # or the epochs and the schedule would end apart
         progress.epoch, progress.step_in_epoch = divmod(progress.step, run.header["epoch_steps"])
 
@@ -142,11 +145,13 @@ def fit_optimizer(saved: Checkpoint, run: Any, name: str, optimizer: Optimizer, 
     has_plateau = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers.values())
     replays = bool(schedulers) and is_new_schedule and not has_plateau
     built = group_settings(optimizer)
+    done = run.progress.epoch if run.header["settings"].get("scheduler_every") == "epoch" else run.progress.step
     for key, scheduler in schedulers.items() if is_new_schedule else ():
         stored = saved.get(key, {})
+        calls = done if changed.keys() & {"scheduler_every", "train data length"} else stored.get("last_epoch", done)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
-            for _ in range(stored.get("last_epoch", run.progress.step) if replays else 0):
+            for _ in range(calls if replays else 0):
                 scheduler.step()  # its saved state would bring back the old learning rate and length
         # A plateau's course cannot be replayed, so its counters are taken.
         saved[key] = scheduler.state_dict() | {x: stored[x] for x in PLATEAU_COUNTERS if x in stored and has_plateau}

@@ -7,16 +7,20 @@ import importlib.util
 import json
 import math
 import os
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ddp_extras import UserError
 from ddp_extras.checkpoints import Checkpoint, read_checkpoint
 from ddp_extras.notices import say
+from ddp_extras.task_checks import reloaded
 from ddp_extras.timing import StepTimer, stop_during_evaluation
-from ddp_extras.weights import SavedWeights, complete_weights
+from ddp_extras.weights import SavedWeights, complete_weights, refilled
 
 Row = dict[str, Any]
 OUR_EVENTS = ".metrics"  # ends the names of our event files, since the task may write its own beside them
@@ -24,7 +28,7 @@ OUR_EVENTS = ".metrics"  # ends the names of our event files, since the task may
 
 def add_history(run: Any, objective: Any, job: Any) -> None:
     stop_during_evaluation(run, objective, job)
-    run.saved_weights = SavedWeights(run.model, run.header["omitted"])
+    run.saved_weights = SavedWeights(run.model, run.header["omitted"], run.header["unreached"])
     if job.rank == 0:
         StepTimer(run, objective)
         FolderKeeper(run, job)
@@ -40,9 +44,7 @@ class FolderKeeper:
         self.lock = (self.folder.path / ".lock").stat()
         self.board = Board(self.folder.path, job.cleanup) if importlib.util.find_spec("tensorboard") else None
         if (kept := self.kept()) and not (self.folder.path / "last.pt").exists():
-            raise UserError(
-                f"A fresh start would overwrite {kept[0].name} in {self.folder.path}. Pass another --out-dir."
-            )
+            raise UserError(f"A fresh start would overwrite {kept[0].name} in the folder. Pass another --out-dir.")
         if run.saved_weights.frozen:
             remember = run.saved_weights.remember
             run.parts["optimizer"].register_step_pre_hook(lambda *_: remember(lambda _, x: x.requires_grad))
@@ -60,30 +62,27 @@ class FolderKeeper:
     def save(self, name: str, checkpoint: Checkpoint) -> None:
         checkpoint, keep = self.run.saved_weights.trimmed(checkpoint), self.run.config.keep
         for key in (*self.run.parts, "built_groups"):
-            if key.startswith(("optimizer", "scheduler", "built_groups")) and key in checkpoint:
-                checkpoint[key] = without_numpy(checkpoint[key])
+            checkpoint[key] = loadable(checkpoint[key], f"the {key}'s state")
         if self.was_taken_away():
             self.save_elsewhere(checkpoint)
         best, aside = self.folder.path / "best.pt", best_before_end(self.run)
         if name == "best.pt" and self.run.is_over() and best.exists():
             best.replace(aside)
-        self.write(name, checkpoint)
+        copies = [f"step-{checkpoint['progress']['step']}.pt"] if keep and name == "last.pt" else []
+        for each in (name, *copies):
+            with naming_failure(self.folder.path / each):
+                self.plain_save(each, checkpoint)
         if name == "last.pt":  # it comes again only after a regular validation
             aside.unlink(missing_ok=True)
-        if keep and name == "last.pt":
-            self.write(f"step-{checkpoint['progress']['step']}.pt", checkpoint)
-            for file in self.kept()[:-keep]:
-                file.unlink()
-
-    def write(self, name: str, checkpoint: Checkpoint) -> None:
-        with naming_failure(self.folder.path / name):
-            self.plain_save(name, checkpoint)
+        for file in self.kept()[:-keep] if copies else []:
+            file.unlink()
 
     def save_elsewhere(self, checkpoint: Checkpoint) -> None:
         lost = self.folder.path
         self.folder.path = lost.with_name(f"{lost.name}-rescued-{os.urandom(2).hex()}")
         self.folder.path.mkdir(parents=True)
-        self.write("last.pt", checkpoint | {"settings": checkpoint["settings"] | {"out_dir": str(self.folder.path)}})
+        checkpoint["settings"]["out_dir"] = str(self.folder.path)
+        self.plain_save("last.pt", checkpoint)
         raise UserError(
             f"{lost} was deleted or moved while this job ran, so it stops, and leaves that path alone. "
             f"Its state is saved. To resume, repeat the command with --out-dir {self.folder.path}"
@@ -113,13 +112,6 @@ def best_before_end(run: Any) -> Path:
     return run.folder.path / f"best-before-{run.progress.step}.pt"
 
 
-def restore_best(run: Any) -> bool:
-    """Return whether there is a best.pt."""
-    if run.progress.validated_step < run.progress.step and best_before_end(run).exists():
-        best_before_end(run).replace(run.folder.path / "best.pt")
-    return (run.folder.path / "best.pt").exists()
-
-
 @contextmanager
 def naming_failure(path: Path) -> Iterator[None]:
     try:
@@ -131,13 +123,15 @@ def naming_failure(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {cause}. Earlier files are whole; fix that, and rerun.") from None
 
 
-def without_numpy(value: Any) -> Any:
-    """A schedule that uses NumPy gives learning rates that torch.load would refuse."""
-    if type(value) is dict:
-        return {key: without_numpy(part) for key, part in value.items()}
+def loadable(value: Any, what: str) -> Any:
+    """NumPy's numbers become Python's. Whatever else torch.load would refuse is refused now, before it is saved."""
+    if isinstance(value, Tensor) or type(value) in (int, float, str, bool, type(None)):
+        return value
+    if type(value) in (dict, OrderedDict, Counter):
+        return refilled(value, {loadable(key, what): loadable(part, what) for key, part in value.items()})
     if type(value) in (list, tuple):
-        return type(value)(map(without_numpy, value))
-    return value.item() if type(value).__module__ == "numpy" and value.shape == () else value
+        return type(value)(loadable(part, what) for part in value)
+    return value.item() if type(value).__module__ == "numpy" and value.shape == () else reloaded(value, what)
 
 
 def read_log(folder: Path, start: int = 0) -> list[Row]:
@@ -174,27 +168,24 @@ class Board:
         self.writer.flush()
 
 
-def fit_the_end(run: Any, on_rank_zero: Callable[..., Any]) -> None:
+def fit_the_end(run: Any, on_rank_zero: Callable[..., Any], has_new_test: bool) -> None:
     """For a resumed run. A finished one returns its best row, but validates, tests and writes nothing."""
-    path, plain_finish = run.folder.path, run.finish
-    row = on_rank_zero(final_row, run) if run.is_over() else {}
+    path, progress = run.folder.path, run.progress
+    if run.is_over() and not has_new_test and (row := on_rank_zero(final_row, run)):
+        is_early = progress.validations_since_best >= (run.config.patience or math.inf)
+        advice = "It stopped early, by --patience." if is_early else "Raise --epochs or --max-steps to extend it."
+        say(f"The run in {path} is finished. {advice}")
+        run.validate_and_save, run.finish = lambda score: None, lambda score: row | {"out_dir": path}
+    elif not on_rank_zero(restore_best, run):  # then the next weights to be validated are the best
+        progress.best = None
+        progress.validated_step = 0 if run.is_over() else progress.validated_step
 
-    def finish(score: Any) -> Row:
-        if row:
-            is_early = run.progress.validations_since_best >= (run.config.patience or math.inf)
-            advice = "It stopped early, by --patience." if is_early else "Raise --epochs or --max-steps to extend it."
-            say(f"The run in {path} is finished. {advice}")
-            return row | {"out_dir": path}
-        if not on_rank_zero((path / "best.pt").exists):
-            say(f"{path} has no best.pt, so the last weights take its place.")
-            run.save("best.pt")
-        return plain_finish(score)
 
-    run.finish = finish
-    if row:
-        run.validate_and_save = lambda score: None
-    elif not on_rank_zero(restore_best, run):
-        run.progress.best = None
+def restore_best(run: Any) -> bool:
+    """Return whether there is a best.pt."""
+    if run.progress.validated_step < run.progress.step and best_before_end(run).exists():
+        best_before_end(run).replace(run.folder.path / "best.pt")
+    return (run.folder.path / "best.pt").exists()
 
 
 def final_row(run: Any) -> Row:

@@ -28,7 +28,8 @@ def upgraded(checkpoint: Row) -> Row:
 def from_format_1(old: Row) -> Row:
     """It had no scheduler or scaler of torch's, counted no epochs, and held the whole log."""
     settings, progress, facts = NEW_IN_FORMAT_2 | old["settings"], old["progress"], old["facts"]
-    steps = steps_per_epoch(old)
+    rounding = math.floor if settings["drop_last"] else math.ceil
+    steps = rounding(facts["data"]["train data length"] / settings["batch_size"])
     epoch, step_in_epoch = divmod(progress["step"], steps)
     validation_steps = settings["validate_every_steps"] or steps
     end_rows = [row["step"] for row in progress["rows"] if row["step"] % steps and row["step"] % validation_steps]
@@ -98,11 +99,6 @@ def progress_from_format_2(old: Row) -> Row:
         "validated_step": logged_step,
         "validations_since_best": since_best,
     }
-
-
-def steps_per_epoch(old: Row) -> int:
-    rounding = math.floor if old["settings"]["drop_last"] else math.ceil
-    return rounding(old["facts"]["data"]["train data length"] / old["settings"]["batch_size"])
 
 
 def empty_value(kind: Any, shape: tuple[int, ...]) -> Any:

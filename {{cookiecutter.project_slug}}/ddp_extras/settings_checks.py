@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import yaml
 
@@ -97,19 +97,23 @@ def checked_options(options: Any, config: Any, texts: dict[str, Any]) -> Any:
             options.__annotations__[name] = kinds[name][type(default[0])]  # the default shows the items' type
         if name in texts and str(texts[name]).replace("'", "") == str(default).replace("'", ""):
             del texts[name]  # so that a default of any type, such as a dict, survives being stored as text
+    for name, kind in (kinds | get_type_hints(config)).items() if texts["config"] else ():
+        text, allowed = texts.get(name), (kind, *get_args(kind))
+        if kind in (str, str | None) and isinstance(text, list | dict):
+            raise UserError(f"{flag(name)} takes one text, but got {text}. If that is the text, put it in quotes.")
+        if Path in allowed and isinstance(text, str) and "$" in text and not Path(text).expanduser().exists():
+            raise UserError(f"Nothing expands the $ in {text} in {texts['config']}. Write it out, or use {flag(name)}.")
     return options
 
 
 def check_settings(config: Any, options: Any, task_builds_optimizer: bool) -> None:
     values = {name: getattr(group, name) for group in (config, options) for name in defaults_of(group)}
     for name, value in values.items():
-        if isinstance(value, float) and math.isnan(value):
-            raise UserError(f"{flag(name)} takes one float, but got nan.")
+        if isinstance(value, float) and (math.isnan(value) or (math.isinf(value) and name in FINITE)):
+            raise UserError(f"{flag(name)} must be finite, not {value}.")
         least = 1 if name in AT_LEAST_ONE else 0 if name in AT_LEAST_ZERO else None
         if least is not None and value is not None and value < least:
             raise UserError(f"{flag(name)} must be at least {least}, not {value}.")
-        if name in FINITE and math.isinf(value):
-            raise UserError(f"{flag(name)} must be finite, not {value}.")
     if (config.ema_decay or 0) > 1:
         raise UserError(f"--ema-decay must be at most 1, not {config.ema_decay}.")
     if config.momentum and config.optimizer != "sgd" and not task_builds_optimizer:

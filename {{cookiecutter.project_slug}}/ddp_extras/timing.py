@@ -28,9 +28,8 @@ class StepTimer:
         progress, now = self.run.progress, time.perf_counter()
         if self.samples:
             seconds = now - self.began
-            progress.sums.add(
-                {"samples_per_second": (self.samples, seconds), "data_wait": (self.waited, seconds)}, "time/"
-            )
+            progress.sums.add({"time/samples_per_second": (self.samples, seconds)})
+            progress.sums.add({"time/data_wait": (self.waited, seconds)})
         if now > self.said + 60 and not sys.stderr.isatty():
             total, count = progress.sums.get("train/loss", (0, 0))
             print(f"step {progress.step}/{self.run.header['total_steps']}  loss {total / (count or 1):.4g}", flush=True)

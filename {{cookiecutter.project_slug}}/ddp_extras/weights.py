@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ddp_extras import UserError
-from ddp_extras.checkpoints import Checkpoint, as_checkpoint, read_file
+from ddp_extras.checkpoints import Checkpoint, read_weights
 from ddp_extras.notices import listed, say
 
 Weights = dict[str, Any]
@@ -31,17 +30,6 @@ def start_weights(model: nn.Module, config: Any, is_new_run: bool, on_rank_zero:
         else:
             load_weights(model, start)
     return {"omitted": as_built}
-
-
-def read_weights(path: Path) -> Checkpoint:
-    """From a checkpoint of ours, from a state dict, or from another trainer's file that holds one."""
-    content = read_file(path, mmap=True)
-    if isinstance(content, Mapping) and "format" not in content:
-        for weights in (content, *map(content.get, ("state_dict", "model_state_dict", "model"))):
-            if isinstance(weights, Mapping) and weights and all(map(torch.is_tensor, weights.values())):
-                return {"model": weights}
-    checkpoint = as_checkpoint(content, path)
-    return {key: checkpoint[key] for key in ("model", "omitted", "unreached") if key in checkpoint}
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -74,22 +62,30 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def renamed(weights: Weights, rename: Callable[[str], str]) -> Weights:
-    result = copy.copy(weights)  # a state dict also holds its layers' versions
+def refilled(original: Weights, items: Weights) -> Weights:
+    result = copy.copy(original)  # a state dict also holds its layers' versions
     result.clear()
-    result.update({rename(name): value for name, value in weights.items()})
+    result.update(items)
     return result
+
+
+def with_plain_names(weights: Weights) -> Weights:
+    return refilled(weights, {plain_name(name): value for name, value in weights.items()})
 
 
 def with_names_of(model: nn.Module, weights: Weights) -> Weights:
     """Wrappers such as DDP, a Lightning module and torch.compile each add a prefix."""
     own = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
+    prefixes = {plain_name(name).partition(".")[0] + "." for name in weights}
+    wrappers = ("module.", "model.", *(prefixes if len(prefixes) == 1 else ()))
 
     def own_name(name: str) -> str:
         plain = plain_name(name)
-        return own.get(plain) or own.get(plain.removeprefix("module.")) or own.get(plain.removeprefix("model."), name)
+        while plain not in own and plain.startswith(wrappers):
+            plain = plain.partition(".")[2]
+        return own.get(plain, name)
 
-    return renamed(weights, own_name)
+    return refilled(weights, {own_name(name): value for name, value in weights.items()})
 
 
 # ---- Lazy layers
@@ -154,27 +150,27 @@ def checksum(tensor: Tensor) -> list[float]:
 def complete_weights(model: nn.Module, weights: Weights, omitted: Weights, originals: Weights | None = None) -> Weights:
     """Add what was left out, from the model itself or from `originals`, if the checksums show that it is the same."""
 
-    def is_same(found: list[float], stored: list[float]) -> bool:
+    def is_same(tensor: Tensor, stored: list[float]) -> bool:
+        found = checksum(tensor)
         return all(abs(one - other) <= 1e-5 * max(map(abs, found)) for one, other in zip(found, stored, strict=False))
 
-    own = renamed(model.state_dict(), plain_name) | (originals or {}) if omitted else {}
+    own = with_plain_names(model.state_dict()) | (originals or {}) if omitted else {}
     built = {name: own[name] for name in omitted if name in own}
-    if changed := [name for name in built if not is_same(checksum(built[name]), omitted[name])]:
+    if changed := [name for name, tensor in built.items() if is_lazy(tensor) or not is_same(tensor, omitted[name])]:
         raise UserError(
-            f"The checkpoint holds only what trained, and build_model now gives other values for {listed(changed)}. "
-            "Give it the same pretrained weights as before."
+            f"The checkpoint holds only what trained, and the model now gives other values for {listed(changed)}. "
+            "Give build_model the same pretrained weights as before. If this run itself changed them, run it again."
         )
-    weights = copy.copy(weights)
-    weights.update(built)
-    return with_names_of(model, weights)
+    return with_names_of(model, refilled(weights, {**weights, **built}))
 
 
 class SavedWeights:
     """What a run's checkpoints hold of its weights: plain names, and no frozen tensor that is still as it was built."""
 
-    def __init__(self, model: nn.Module, as_built: Weights) -> None:
-        self.as_built = as_built
-        self.frozen = {name: parameter for name, parameter in frozen_parameters(model).items() if name in as_built}
+    def __init__(self, model: nn.Module, as_built: Weights, unreached: list[str]) -> None:
+        lazy_layers = {plain_name(name).rpartition(".")[0] for name in unreached}  # the warm-up made and froze these
+        self.as_built = {name: sums for name, sums in as_built.items() if name.rpartition(".")[0] not in lazy_layers}
+        self.frozen = {name: x for name, x in frozen_parameters(model).items() if name in self.as_built}
         self.originals: Weights = {}  # of those that have changed since: an earlier best.pt may lack them
 
     def remember(self, is_changing: Callable[[str, Tensor], bool]) -> None:
@@ -182,9 +178,7 @@ class SavedWeights:
             self.originals[name] = self.frozen.pop(name).detach().to("cpu", copy=True)
 
     def trimmed(self, checkpoint: Checkpoint) -> Checkpoint:
-        parts = {
-            key: renamed(checkpoint[key], plain_name) for key in ("model", "unaveraged_model") if key in checkpoint
-        }
+        parts = {key: with_plain_names(checkpoint[key]) for key in ("model", "unaveraged_model") if key in checkpoint}
         omitted = {}
         for name, as_built in self.as_built.items():  # a teacher is frozen too, but it moves
             if all(name in weights and checksum(weights[name]) == as_built for weights in parts.values()):
