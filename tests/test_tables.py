@@ -49,6 +49,7 @@ def test_a_saved_table_gives_the_clean_result(read, text, arguments):
 
 def test_labels_stay_text_and_whole_numbers_are_one_class(read):
     assert read("x,y\n1,NA\n2,None\n3,3.0\n4,3\n5,007").labels == ["NA", "None", "3", "3", "007"]
+    assert read("x,y\n1,caf\u00e9\n2,cafe\u0301\n3,caf\u00e9\u200b").labels == ["caf\u00e9"] * 3
 
 
 def test_a_point_is_a_decimal_mark_where_the_file_shows_it_and_an_id_is_never_a_label(read):
@@ -78,6 +79,7 @@ def test_inputs_for_prediction_need_no_label(read):
         ("a;b\n1,000;x\n2,500;y", {}, "decimal or thousands"),
         ("a;b;kind\n0,5;1.723;x\n2;2.500;y", {}, "is 1.723 in column 'b' a decimal or thousands"),
         ("b;kind\n950;x\n1.723;y", {}, "is 1.723 in column 'b' a decimal or thousands"),
+        ("kind,a\ncat,1\ndog,2\nTotal,3", {"label": "kind"}, "last row starts with 'Total'"),
         ("name,a,kind\nAnn,1,cat\nBo,2,dog", {}, "pass --id-columns"),
         (CLEAN, {"id_columns": ["name"]}, "header, which has no .'name'."),
         ("0,1,2\n1.5,-2,1\n4,0,0", {}, "--header or --no-header"),

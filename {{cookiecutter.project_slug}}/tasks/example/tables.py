@@ -18,6 +18,7 @@ from torch import Tensor
 from example.csv_files import ONLY_THE_TABLE, read_csv, refuse, with_decimal_points
 
 ID_NAME = re.compile(r"(.*[_ ])?(?i:id)|.*[a-z]I[dD]")  # id, Sample ID, PassengerId
+INVISIBLE = re.compile(r"[\x00\u200b\ufeff]|\x1b\[[\d;]*m")  # padding, spaces of no width, and colour codes
 
 
 @dataclass
@@ -77,6 +78,11 @@ def read_cells(path: Path, label: str | None, header: bool | None) -> tuple[pd.D
         refuse(path, f"cannot be read as a table: {str(error).strip()}")
     if frame.empty:
         refuse(path, "there are no rows.")
+    first = frame.iloc[:, 0].astype(str).str.casefold()
+    if first.iloc[-1] in ("total", "sum", "mean", "average") and first.eq(first.iloc[-1]).sum() == 1:
+        refuse(
+            path, f"the last row starts with '{frame.iloc[-1, 0]}'. If it is a summary, remove it; if not, move it up."
+        )
     return frame, separator
 
 
@@ -160,6 +166,7 @@ def label_column(path: Path, frame: pd.DataFrame, label: str | None, ids: list[s
 
 
 def label_texts(column: pd.Series) -> list[str]:
+    column = column.str.normalize("NFC").str.replace(INVISIBLE, "", regex=True)  # as it looks
     return column.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True).tolist()  # 3.0 is the class 3
 
 

@@ -20,6 +20,8 @@ def stack_targets(graphs: list[HeteroData]) -> Tensor:
             wanted = f"{len(rows[0])} value(s), as graph 0 has" if len(rows[0]) else "a class, labels or numbers"
             raise SystemExit(f"Graph {number} needs {wanted} as its y, but has {row.tolist()[:9]}.")
     targets = torch.stack(rows)
+    if targets.isinf().any():
+        raise SystemExit(f"Graph {int(targets.isinf().nonzero()[0, 0])} has an infinite y. If it is missing, use NaN.")
     targets = targets.float() if targets.is_floating_point() else targets.long()
     for graph, row in zip(graphs, targets, strict=True):
         del graph.y

@@ -9,7 +9,6 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,13 +32,13 @@ class TuFiles:
         except (OSError, UnicodeError) as error:
             raise SystemExit(f"Cannot read {self.path(name)} as UTF-8 text: {error}") from None
 
-    def table(self, name: str, rows: int | None = None, dtype: Any = np.int64) -> Tensor:
+    def table(self, name: str, rows: int | None = None, is_float: bool = False) -> Tensor:
         """A file with a known number of rows is optional, and has no columns if it is absent."""
         file = self.path(name)
         if rows is not None and not file.exists():
             return torch.zeros(rows, 0, dtype=torch.long)
         lines = self.lines(name)
-        if dtype is np.float32 and may_have_decimal_commas(lines):
+        if is_float and may_have_decimal_commas(lines):
             raise SystemExit(
                 f"Is the comma a decimal mark in {file}, as in {lines[0]!r}? "
                 "Write decimals with a point, or put a space after each comma that separates two columns."
@@ -47,14 +46,16 @@ class TuFiles:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that a file is empty
-                values = torch.from_numpy(np.loadtxt(lines, dtype, comments=None, delimiter=",", ndmin=2))
+                values = torch.from_numpy(np.loadtxt(lines, comments=None, delimiter=",", ndmin=2))
         except ValueError as error:
             raise SystemExit(f"{file} must hold only numbers, with commas between them: {error}") from None
         if rows not in (None, len(values)):
             raise SystemExit(f"{file} has {len(values)} rows, but the other files call for {rows}.")
         if lines and values.shape[1] != COLUMNS.get(name, values.shape[1]):
             raise SystemExit(f"{file} must have {COLUMNS[name]} column(s), but has {values.shape[1]}.")
-        return values
+        if not is_float and (fractions := values[values % 1 != 0]).numel():
+            raise SystemExit(f"{file} must hold whole numbers, but has {fractions[0].item()}.")
+        return values.float() if is_float else values.long()
 
     def widths(self) -> dict[str, int]:
         """The columns of each file of features, and 0 if it is absent."""
@@ -111,24 +112,29 @@ def read_tu_files(files: TuFiles, node_width: int, prefers_numbers: bool) -> lis
         raise SystemExit(f"In {folder}, nodes and graphs must count from 1, and no edge may join two graphs.")
 
     sizes, node_order = owner.bincount(), owner.argsort(stable=True)
+    if not edges.numel() and sizes.max() > 1:
+        raise SystemExit(f"{files.edge_file} is empty. It must have a row for each edge.")
     home, edge_order = owner[edges[0]].sort(stable=True)  # each edge's graph
     local = node_order.argsort()[edges[:, edge_order]] - (sizes.cumsum(0) - sizes)[home]
     edge_counts = home.bincount(minlength=len(sizes)).tolist()
     walks = torch.cat(list(map(return_chances, local.split(edge_counts, 1), sizes.tolist())))
-    given = [files.table("node_attributes", len(owner), np.float32), one_hot(files.table("node_labels", len(owner)))]
+    node_attributes = files.table("node_attributes", len(owner), is_float=True)
+    given = [node_attributes, one_hot(files.table("node_labels", len(owner)))]
     x = torch.cat([torch.ones(len(owner), 1), walks, torch.cat(given, 1)[node_order]], 1)
     if 0 < node_width < x.shape[1]:
         raise SystemExit(f"{folder} has higher node_labels, or more node_attributes, than the model was trained on.")
     x = nn.functional.pad(x, (0, max(0, node_width - x.shape[1])))  # new data may lack the highest labels
 
-    labels, numbers = files.table("graph_labels", len(sizes)), files.table("graph_attributes", len(sizes), np.float32)
+    labels = files.table("graph_labels", len(sizes))
+    numbers = files.table("graph_attributes", len(sizes), is_float=True)
     targets = numbers if numbers.numel() and (prefers_numbers or not labels.numel()) else labels
     graphs = [HeteroData(y=y) if len(y) else HeteroData() for y in targets]
     for graph, features in zip(graphs, x.split(sizes.tolist()), strict=True):
         graph["node"].x, graph["sink"].x = features, torch.ones(1, 1)
         graph["node", "to", "sink"].edge_index = links_to_sink(len(features))
     edge_labels = files.table("edge_labels", len(home))[edge_order]
-    attributes = torch.cat([files.table("edge_attributes", len(home), np.float32)[edge_order], edge_labels[:, 1:]], 1)
+    edge_attributes = files.table("edge_attributes", len(home), is_float=True)[edge_order]
+    attributes = torch.cat([edge_attributes, edge_labels[:, 1:]], 1)
     add_relations(graphs, home, local, edge_labels[:, :1].sum(1), attributes.float())
     return graphs
 
