@@ -1,6 +1,9 @@
 """Each way to state an objective or a schedule matches a plain loop on three ranks, with accumulation and a resume."""
 
 import json
+import re
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -125,6 +128,78 @@ def test_under_fp16_a_batch_loss_keeps_gradients_too_small_for_half_precision(ro
     task.batch_loss(task.step(model, [task.table(26, 0)[0][:8]])).backward()
     moved = model[0].weight - checkpoint(tmp_path / "run")["model"]["0.weight"]
     assert (moved - 1e6 * model[0].weight.grad).norm() < 0.01 * moved.norm()
+
+
+QUEUE_AND_TEACHER = """
+    def build_model(options, spec):
+        model = nn.ModuleDict({"student": network(), "teacher": network().requires_grad_(False)})
+        model.queue, model.seen = nn.Buffer(torch.zeros(11)), nn.Buffer(torch.zeros(26))
+        return model
+    def step(model, batch):
+        keys, memory = model["teacher"](batch[0])[:, 0] + batch[1], model.queue @ torch.linspace(0, 0.3, 11)
+        return {"loss": (model["student"](batch[0])[:, 0] - keys + memory).square(), "_keys": keys}
+    def after_step(model, outputs, context):
+        assert not outputs["loss"].requires_grad
+        model.queue = torch.cat([model.queue, outputs["_keys"]])[-11:]  # so the order matters
+        model.seen[context.samples] += outputs["loss"] / (1 + context.step)
+        for teacher, student in zip(model["teacher"].parameters(), model["student"].parameters()):
+            teacher.lerp_(student, 0.3)
+"""
+
+
+def plain_with_after_step(task, skip=(), average=None):
+    outputs = {}
+
+    def loss(model, batch, step):
+        outputs.update(task.step(model, batch))
+        return task.batch_loss(outputs) if hasattr(task, "batch_loss") else outputs["loss"].mean()
+
+    @torch.no_grad()
+    def after(model, step):
+        samples = list(range(26))[step % 4 * 8 :][:8]
+        if samples[0] not in skip:
+            detached = {name: value.detach() for name, value in outputs.items()}
+            task.after_step(model, detached, SimpleNamespace(step=step, samples=samples))
+        if average:
+            average.update_parameters(model)
+
+    return plain_in_order(task, loss=loss, after=after, skip=skip).state_dict()
+
+
+@pytest.mark.parametrize(
+    "more, settings",
+    [
+        ("", {}),
+        ("    def batch_loss(outputs): return outputs['loss'].logsumexp(0) / 4", {"deterministic": True}),
+        ("    def sample_sizes(data, split): return [1 + 400 * (n % 3) for n in range(len(data[split]))]", {}),
+    ],
+    ids=["alone", "batch_loss", "sizes"],
+)
+def test_after_step_gets_the_whole_batch_once_and_in_order(trained, more, settings):
+    task = trained(QUEUE_AND_TEACHER + more, **settings)
+    assert_close(task.weights, plain_with_after_step(task))
+
+
+def test_the_average_has_what_after_step_did_in_the_same_step(trained):
+    task = trained(QUEUE_AND_TEACHER, ema_decay=0.8)
+    average = AveragedModel(task.build_model(None, None), multi_avg_fn=get_ema_multi_avg_fn(0.8))
+    plain_with_after_step(task, average=average)
+    assert_close(task.weights, average.module.state_dict())
+
+
+def test_after_step_misses_a_skipped_step_and_draws_alike_on_all_ranks(rows, tmp_path):
+    task = rows(
+        QUEUE_AND_TEACHER
+        + """
+    own_after_step = after_step
+    def after_step(model, outputs, context):
+        own_after_step(model, outputs, context)
+        print(f"drew {context.step} {torch.rand(()).item()}\\n", end="", flush=True)
+"""
+    )
+    output = task.run(3, env={"NAN": "train:21"}, skip_bad_steps=3).succeeded()
+    assert_close(checkpoint(tmp_path / "run")["model"], plain_with_after_step(task, skip=[16]))
+    assert sorted(Counter(re.findall(r"drew \d+ (\S+)", output)).values()) == [3] * 9
 
 
 def test_a_scalar_loss_with_its_count_and_logged_numbers_are_means_over_items(trained):
@@ -351,6 +426,7 @@ def test_a_run_can_save_only_what_changes_and_notices_other_frozen_weights(train
         ("def step(model, batch): return {'loss': model(batch[0]).mean()}", '{"loss": mean, "count": n}'),
         ("def step(model, batch): return {'loss': model(batch[0]).mean(), 'count': batch[1]}", "must be one number"),
         ("def step(model, batch, ctx): pass", "may add a last parameter named context"),
+        ("def after_step(model, outputs): pass", "It must be after_step(model, outputs, context)."),
         ("def before_step(model): pass", "It must be before_step(model, context)."),
         (
             "def step(model, batch): return {'_out': model(batch[0])} if model.training else rows.step(model, batch)",
@@ -375,7 +451,9 @@ def test_a_run_can_save_only_what_changes_and_notices_other_frozen_weights(train
 )
 def test_a_misuse_gets_a_short_error_with_the_cure_before_anything_is_written(rows, tmp_path, source, message):
     output = rows(source).run(1).failed()
-    assert message in output and "Traceback" not in output and len(output.splitlines()) < 6, output
+    assert message in output and "Traceback" not in output and len(output.partition("error:")[2].splitlines()) == 1, (
+        output
+    )
     assert {path.name for path in (tmp_path / "run").glob("*")} <= {".lock"}
 
 

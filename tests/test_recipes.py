@@ -161,7 +161,7 @@ def test_each_fault_of_the_lazy_hetero_script_fails_and_gets_its_cure(start, tmp
     refusal = command(*TORCHRUN, "--nproc-per-node=1", before, cwd=tmp_path, check=False).stdout
     assert "Cannot add self-loops" in refusal or "add_self_loops" in refusal or "uninitialized parameters" in refusal
     faults = {
-        ", add_self_loops=False": ("", "with add_self_loops=False."),
+        ", add_self_loops=False": ("", "Pass add_self_loops=False to your GATConv."),
         'batch["token"].batch': ("batch.batch", "batch[node_type].batch"),
     }
     for right, (wrong, cure) in faults.items():

@@ -22,7 +22,7 @@ def check_mix(start, tmp_path, seed):
         "clip_norm": traits.clip,
         "ema_decay": traits.average,
     }
-    refusals = ["takes no sparse gradients"] * (traits.part == "sparse" and traits.optimizer == "adamw")
+    refusals = ["make them with sparse=False"] * (traits.part == "sparse" and traits.optimizer == "adamw")
     refusals += ["from the samples that it sees", "The replicas differ in ['state']"] * (traits.buffer == "local")
     # The plain loop updates a buffer once a batch. Under accumulation, only --deterministic does the same.
     accumulates = any(traits.micro) or traits.ranks[0] > traits.ranks[1] or traits.source == "sized"

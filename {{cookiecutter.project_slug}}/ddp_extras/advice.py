@@ -6,6 +6,7 @@ import os
 import re
 import traceback
 from collections.abc import Mapping
+from typing import Any
 
 import torch.distributed as dist
 
@@ -30,29 +31,47 @@ FIXES = {  # by a pattern in the error's text
     ),
     "device-side assert|CUDA error": "To see the true line, set CUDA_LAUNCH_BLOCKING=1, or pass --device cpu.",
     "connectFullMesh|Unable to find address": "The ranks cannot connect. Check GLOO_SOCKET_IFNAME and firewalls.",
-    "add_self_loops|does not support bipartite": (
-        "On a relation between two types, use a layer that takes two, such as SAGEConv, with add_self_loops=False."
+    "on module 'GCNConv": "GCNConv cannot join two node types. Use GraphConv or SAGEConv for that relation.",
+    r"add_self_loops' attribute set to 'True' on module '(\w+)": r"Pass add_self_loops=False to your \1.",
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs": (
+        "Delete .cuda() and device='cuda': train.py moves the model and each batch. For a new tensor, use x.device."
     ),
+    "to be on the same device": "Make that tensor a buffer of the model, or make it with device=x.device.",
+    "unscale FP16 gradients": "Weights that train must be float32: call .float(). --precision fp16 does the rest.",
+    "Adam does not support sparse": (
+        "Pass --optimizer sgd, give the embeddings to a SparseAdam in build_optimizer, or make them with sparse=False."
+    ),
+    r"(\w+).step.. missing 1 required positional argument: 'closure": (
+        r"\1 needs a closure. Use another optimizer, or pass one around compute_gradients in train.py."
+    ),
+    "Default process group has not been": "batch_loss, after_step and metrics need no collective: delete it there.",
     "HeteroDataBatch' has no attribute 'batch": "A heterogeneous batch has one for each type: batch[node_type].batch.",
     "Unsupported global": "Checkpoints and other ranks take plain values only. Use tensors, float() or .tolist().",
 }
+UNEQUAL_WIDTHS = (
+    "If step returns that, it has another width in each micro-batch, and cannot be joined. "
+    "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
+)
 
 
 def explain_error(error: BaseException) -> str:
     """The text to show. An error that may come from the user's code keeps its traceback."""
     if isinstance(error, UserError):
         return str(error)
-    if known := explain_launch_error(error):
+    # The functions that it passed through tell what was being done, and their variables to what.
+    calls = {frame.f_code.co_name: frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if known := explain_launch_error(error, calls):
         return known
-    fix = next((fix for pattern, fix in FIXES.items() if re.search(rf"\b({pattern})\b", str(error))), "")
+    matches = ((re.search(rf"\b(?:{pattern})\b", str(error)), fix) for pattern, fix in FIXES.items())
+    fix = next((match.expand(fix) for match, fix in matches if match), "")
+    if isinstance(error, KeyError) and calls.keys() & {"metrics", "batch_loss", "after_step"}:
+        fix = UNEQUAL_WIDTHS
     if not fix and (isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)):
         return f"{PEER_LOST}\n  ({str(error)[:200].splitlines()[0]})"
     return ("".join(traceback.format_exception(error)) + fix).rstrip()
 
 
-def explain_launch_error(error: BaseException) -> str:
-    """The functions of train.py that it passed through tell what was being done, and their variables to what."""
-    calls = {frame.f_code.co_name: frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)}
+def explain_launch_error(error: BaseException, calls: Mapping[str, Any]) -> str:
     if "read_launcher" in calls:
         return find_bad_variable(os.environ, calls["read_launcher"].get("name", "RANK"))
     if "meet_other_ranks" in calls and "create_server" in calls:

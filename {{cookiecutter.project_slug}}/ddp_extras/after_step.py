@@ -24,7 +24,7 @@ class AfterStep:
         outputs = outputs_of(micro, context)
         is_replay = micro.number in self.kept  # batch_loss may run a micro-batch twice
         if context.split == "train" and not micro.is_repeat and not is_replay:
-            self.kept[micro.number] = list(micro.samples), map_tensors(lambda x: x.detach().clone(), outputs)
+            self.kept[micro.number] = [*map(int, micro.samples)], map_tensors(torch.Tensor.detach, outputs)
         return outputs
 
     @torch.no_grad()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from itertools import chain
 from threading import Event
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 
 from ddp_extras.buffers import STATISTICS, copies_of, saved_buffers, swap_buffers
 
@@ -38,25 +37,20 @@ class MovingAverage(AveragedModel):
             derived = [name for name in vars(layer) if hasattr(layer, f"{name}_v") or hasattr(layer, f"{name}_orig")]
             vars(layer).update({name: x.detach() for name in derived if torch.is_tensor(x := vars(layer)[name])})
         super().__init__(model)
-        self.move_towards = get_ema_multi_avg_fn(decay)
+        self.decay = decay
         self.in_float32: dict[str, Tensor] = {}  # the averages of half-precision tensors
 
     @torch.no_grad()
     def update_parameters(self, model: nn.Module) -> None:
         buffers, averages, latest = saved_buffers(model), averaged_tensors(self.module), averaged_tensors(model)
         swap_buffers(self.module, copies_of({name: buffer for name, buffer in buffers.items() if name not in latest}))
-        pairs, halves = defaultdict(list), {}
-        for name, average in averages.items():
-            if self.n_averaged == 0:
-                average.copy_(latest[name])
-            if average.dtype in (torch.float16, torch.bfloat16):
-                average = halves[name] = self.in_float32.get(name, average).to(average.device, torch.float32)
-            pairs[average.dtype].append((average, latest[name].to(average.dtype)))
-        for alike in pairs.values():
-            self.move_towards(*map(list, zip(*alike, strict=True)), None)
+        halves = {name: x for name, x in averages.items() if x.dtype in (torch.float16, torch.bfloat16)}
+        self.in_float32 = {name: self.in_float32.get(name, x).to(x.device, torch.float32) for name, x in halves.items()}
+        precise = averages | self.in_float32
+        targets = [latest[name].to(x.dtype) for name, x in precise.items()]
+        torch._foreach_lerp_(list(precise.values()), targets, 1 - self.decay if self.n_averaged else 1.0)
         for name, average in halves.items():
-            averages[name].copy_(average)
-        self.in_float32 = halves
+            average.copy_(precise[name])
         self.n_averaged += 1
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:

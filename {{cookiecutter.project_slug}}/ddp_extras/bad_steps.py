@@ -21,7 +21,7 @@ class BadSteps:
         self.losses: list[tuple[Any, Any]] = []  # this step's micro-batches' samples and losses
         self.read_errors: list[str] = []  # of all ranks, in this step
         self.buffers: dict[str, torch.Tensor] = {}  # as they were before this step
-        self.is_searching = False  # for the validation samples to blame
+        self.split = "train"  # whose losses are kept
         run.header["bad_steps"] = 0  # skipped so far; checkpoints hold the header
         run.resume = partial(self.resume, run.resume)
         objective.outputs = partial(self.outputs, objective.outputs)
@@ -62,7 +62,7 @@ class BadSteps:
         if isinstance(micro.batch, UserError):  # the train split hands it over in place of a batch
             raise UserError(f"{micro.batch} Fix it, or pass {self.skipping_flag()} to leave out such steps.")
         outputs = compute(micro, context)
-        if (context.split == "train" or self.is_searching) and "loss" in outputs and not micro.is_repeat:
+        if context.split == self.split and "loss" in outputs and not micro.is_repeat:
             self.losses.append((micro.samples, outputs["loss"].detach()))
         return outputs
 
@@ -87,7 +87,7 @@ class BadSteps:
         step = self.run.progress.step + 1
         cause = self.read_errors[0].splitlines()[-1] if self.read_errors else self.what_is_not_finite(result, step)
         if not self.may_skip():
-            raise UserError(
+            raise (UserError if self.read_errors else FloatingPointError)(
                 f"{cause} No checkpoint has seen it. Look for bad samples, log(0) or sqrt(0). "
                 f"To go on, pass {self.skipping_flag()}, or a lower --lr with --accept-changes."
             ) from None
@@ -115,16 +115,16 @@ class BadSteps:
                 found += compress(samples, is_bad.reshape(len(loss), -1).any(1).tolist()) if has_rows else samples
         return list(map(int, found))
 
-    def checked_scores(self, score: Callable[[str], Any], split: str) -> Any:
-        scores, best_by = score(split), self.run.config.best_by
-        if all(
-            isinstance(x := scores.get(name), float) and not math.isfinite(x) for name in (best_by, f"{split}/loss")
-        ):
-            self.losses, self.is_searching = [], True
-            score(split)  # again, since keeping every loss the first time would cost all runs
-            if samples := listed(sorted(chain(*self.all_gather(self.culprits()))), most=64):
-                raise UserError(
-                    f"{best_by} is {scores[best_by]}, so no weights are the best. The loss of {split} sample {samples} "
-                    "is not finite. Fix that, or choose another --best-by; then resume with --accept-changes."
-                )
-        return scores
+    def checked_scores(self, score: Callable[[str], Any], kind: str) -> Any:
+        scores, best_by = score(kind), self.run.config.best_by
+        if not isinstance(scores.get(best_by), float) or math.isfinite(scores[best_by]):
+            return scores
+        self.losses, self.split = [], best_by.partition("/")[0]
+        if not math.isfinite(scores.get(f"{self.split}/loss", 0)):
+            score(kind)  # again, since keeping every loss the first time would cost all runs
+        samples = listed(sorted(chain(*self.all_gather(self.culprits()))), most=64)
+        cause = f" The loss of {self.split} sample {samples} is not finite." if samples else ""
+        raise FloatingPointError(
+            f"{best_by} is {scores[best_by]}, so no weights are the best.{cause} "
+            "Fix that, or choose another --best-by; then resume with --accept-changes."
+        )

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ddp_extras import UserError
 from ddp_extras.buffers import copies_of, saved_buffers, using_buffers
-from ddp_extras.gathering import JoinedOutputs, as_one_process, gather_in_order, map_tensors, widened
+from ddp_extras.gathering import JoinedOutputs, as_one_process, gather_in_order, map_tensors, tensors_in, widened
 
 Outputs = dict[str, Any]
 
@@ -96,7 +96,7 @@ class WholeBatch:
             raise UserError("batch_loss uses a parameter of the model directly. Return it from step, as an output.")
         named = chain(*map(dict.items, self.parts.values()))
         self.used = {name for name, value in named if any(x in self.gradients for x in tensors_in(value))}
-        if "loss" in joined and "loss" not in self.used | joined.names_read:
+        if "loss" in joined.names and "loss" not in self.used | joined.names_read:
             raise UserError(
                 'step returns a "loss" that batch_loss never reads, and only the result of batch_loss is minimised. '
                 'Add outputs["loss"].mean() to that result. Or, if it is only to be logged, give it another name.'
@@ -150,9 +150,3 @@ def check_repeatable(first: Outputs, again: Outputs) -> None:
 
 def as_input(tensor: Tensor) -> Tensor:
     return widened(tensor).requires_grad_(tensor.is_floating_point() or tensor.is_complex())
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 
+import torch
 from torch import Tensor, nn
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # the names of BatchNorm's buffers
@@ -41,3 +42,9 @@ def using_buffers(model: nn.Module, buffers: dict[str, Tensor]) -> Iterator[None
         yield
     finally:
         swap_buffers(model, buffers)
+
+
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    if one.layout is not torch.strided:  # a graph's adjacency, which torch cannot compare
+        return True
+    return one.shape == other.shape and one.allclose(other, rtol=0, atol=0, equal_nan=True)

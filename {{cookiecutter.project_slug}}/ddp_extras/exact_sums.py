@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddp_extras import UserError
-from ddp_extras.buffers import STATISTICS, copies_of, saved_buffers, using_buffers
+from ddp_extras.buffers import STATISTICS, are_equal, copies_of, saved_buffers, using_buffers
 
 
 def make_deterministic(objective: Any, allow_local: bool, cleanup: ExitStack) -> None:
@@ -96,8 +96,8 @@ class RewindingStep:
         if names := [name for name, x in self.after_first.items() if not are_equal(x, buffers.get(name, x))]:
             raise UserError(
                 f"The forward pass updates {', '.join(names[:5])} from the samples that it sees, so the result depends "
-                "on the ranks. Drop --deterministic, or make it a cache with persistent=False. "
-                "Or pass --allow-local, and each step keeps its first micro-batch's update alone."
+                "on the ranks. Return what it needs from step, and update it in after_step(model, outputs, context). "
+                "Or make it a cache with persistent=False, or pass --allow-local to keep each step's first update."
             )
         return outputs
 
@@ -110,12 +110,6 @@ def broadcast(tensors: list[Tensor]) -> None:
         dist.broadcast(flat.view(torch.uint8), 0)
         for tensor, values in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
             tensor.copy_(values.view(tensor.shape))
-
-
-def are_equal(one: Tensor, other: Tensor) -> bool:
-    if one.layout is not torch.strided:  # a graph's adjacency, which torch cannot compare
-        return True
-    return one.shape == other.shape and one.allclose(other, rtol=0, atol=0, equal_nan=True)
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Packer(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return [value.tolist()] if hasattr(value, "tolist") else None  # from NumPy
+            return None
         self.tensors.append((value, start := self.size))
         self.size += ALIGNMENT * math.ceil(value.nbytes / ALIGNMENT)
         return start, str(value.dtype).removeprefix("torch."), tuple(value.shape)
@@ -47,8 +47,6 @@ class Unpacker(pickle.Unpickler):
         raise UserError(f"step's outputs hold a {name}. Return only tensors, numbers, texts and their lists.")
 
     def persistent_load(self, place: Any) -> Any:
-        if isinstance(place, list):
-            return place[0]
         start, dtype, shape = place
         return view_at(self.row, start, getattr(torch, dtype), shape).clone()
 
@@ -80,7 +78,7 @@ def gather_in_order(own: dict[int, Any], device: torch.device) -> dict[int, Any]
 
 
 class JoinedOutputs(dict[str, Any]):
-    """The outputs of many micro-batches, joined along the first dimension. What cannot be is refused if asked for."""
+    """The outputs of many micro-batches, joined along the first dimension. Those of unequal widths are left out."""
 
     def __init__(self, parts: Sequence[Mapping[str, Any]]) -> None:
         self.names, self.names_read = dict.fromkeys(chain(*parts)), set[str]()
@@ -93,11 +91,6 @@ class JoinedOutputs(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         self.names_read.add(name)
-        if name in self.names and name not in self:
-            raise UserError(
-                f"step's '{name}' has another width in each micro-batch, so its shape would depend on the ranks. "
-                "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
-            )
         return super().__getitem__(name)
 
 
@@ -122,3 +115,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         parts = [map_tensors(function, part) for part in value]
         return parts if isinstance(value, list) else tuple(parts)
     return function(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

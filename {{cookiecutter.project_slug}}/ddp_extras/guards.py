@@ -16,18 +16,23 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ddp_extras import UserError
 from ddp_extras.bad_steps import BadSteps
 from ddp_extras.buffers import STATISTICS, saved_buffers
-from ddp_extras.gathering import map_tensors
+from ddp_extras.local_state import generator_notices, name_changed_state, refuse_pooled_count, unshared_state
 from ddp_extras.notices import listed, model_notices, parts_in_evaluation_mode
-from ddp_extras.task_checks import LR_HAS_TWO_OWNERS, parameters_of, reloaded
+from ddp_extras.task_checks import LR_HAS_TWO_OWNERS, parameters_of
 
 
 def add_guards(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_gather: Callable[[Any], Any]) -> None:
     config, spec = run.config, run.header["spec"]
-    has_score = "val" in splits or not config.best_by.startswith("val/")
+    scored, choices = config.best_by.partition("/")[0], [name for name in splits if name.startswith("val")]
+    has_score = scored in splits or not scored.startswith("val")
+    if choices and not has_score:
+        raise UserError(f"There is no split named {scored}. Pass --best-by {'/loss or '.join(choices)}/loss.")
     if not has_score and any(isinstance(part, ReduceLROnPlateau) for part in run.parts.values()):
         raise UserError("A plateau schedule needs a score. Add a val split, or pass --best-by train/loss.")
     splits["train"].hands_over_errors = True
     guards = Guards(run, task, BadSteps(run, objective, all_gather), all_gather)
+    if job.size > 1 and not config.allow_local:
+        refuse_pooled_count(objective)
     for optimizer in guards.optimizers:
         schedulers = [x for x in run.parts.values() if isinstance(x, LRScheduler) and x.optimizer is optimizer]
         optimizer.register_step_post_hook(partial(check_learning_rate, schedulers))
@@ -35,7 +40,7 @@ def add_guards(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_g
         seed = partial(splits["train"].seed_everything, config.seed, "recipe")
         guards.optimizers[0].register_step_pre_hook(lambda *_: seed(run.progress.step, 1))
     summary = [spec["summary"]] if isinstance(spec, dict) and isinstance(spec.get("summary"), str) else []
-    notices = model_notices(run.model, guards.optimized, config, job.size)
+    notices = chain(model_notices(run.model, guards.optimized, config, job.size), generator_notices(splits["train"]))
     if job.rank == 0:
         print(*getattr(task, "notices", []), *summary, *notices, sep="\n", flush=True)
 
@@ -60,6 +65,7 @@ class Guards:
         self.frozen_parts = list(filter(is_frozen, parts_in_evaluation_mode(self.model).values()))
         self.frozen: list[str] | None = None  # the parameters' names; known once the run has resumed
         self.checksums: dict[str, float] = {}  # of the weights before this step, now and then
+        self.unshared = unshared_state(self.model)  # at the start. What comes later is a cache or a result, as a rule.
         run.validate_and_save = partial(self.between_steps, run.validate_and_save)
         run.is_usable = partial(self.after_backward, run.is_usable)
         for optimizer in self.optimizers:
@@ -78,8 +84,7 @@ class Guards:
             self.task.before_step = lambda model, context: None  # the loop wraps DDP anew only after a before_step
         if progress.step.bit_count() == 1 or progress.step_in_epoch == 0:
             self.check_same_parameters()
-        for name, part in self.run.parts.items() if progress.step <= 1 else ():  # a step gives optimizers their state
-            reloaded(map_tensors(lambda _: None, part.state_dict()), f"the {name}'s state")
+            name_changed_state(self.model, self.unshared)
         if self.run.config.allow_local:
             self.share_buffers(statistics=False)
         validate_and_save(partial(self.with_evaluation_weights, self.bad_steps.checked_scores, score))
@@ -105,7 +110,7 @@ class Guards:
         if names := [name for name in now if now[name] != self.checksums[name]]:
             raise UserError(
                 f"The forward pass changes {listed(names)}, once for each micro-batch, so the result depends on "
-                "their number. Do that in before_step(model, context)."
+                "their number. Do that in before_step(model, context), where context.data has the samples."
             )
         return is_usable(result, grad_norm)
 

@@ -9,11 +9,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from ddp_extras.batchnorm import SharedBatchNorm
 from ddp_extras.settings_checks import defaults_of
+
+SHOWN_ELSEWHERE = ("task", "config", "out_dir", "optimizer", "lr", "schedule")
 
 
 def say(text: str) -> None:
@@ -45,7 +48,7 @@ def settings_notice(config: Any, options: Any) -> str:
         f"{name} {getattr(group, name)}"
         for group in (config, options)
         for name, default in defaults_of(group).items()
-        if str(getattr(group, name)) != str(default) and name not in ("task", "config", "out_dir")
+        if str(getattr(group, name)) != str(default) and name not in SHOWN_ELSEWHERE
     ]
     source = f"{config.config} and flags" if config.config else "flags"
     return f"Settings from {source}: {', '.join(shown) or 'all are defaults'}"
@@ -63,6 +66,13 @@ def model_notices(model: nn.Module, optimized: set[Any], config: Any, ranks: int
         yield f"These parts came in evaluation mode, and stay so: {listed(kept)}"
     if idle := [name for name, p in model.named_parameters() if p.requires_grad and p not in optimized]:
         yield f"No optimizer holds these parameters, so they will not change: {listed(idle)}"
+    if halves := [name for name, p in model.named_parameters() if p.requires_grad and p.dtype is torch.float16]:
+        yield f"These train in float16, where small updates vanish and Adam gives NaN. Call .float(): {listed(halves)}"
+    if config.micro_batch_size < config.batch_size and any(type(x).__name__ == "HANConv" for x in model.modules()):
+        yield (
+            "HANConv weighs relations by a mean over the nodes of a micro-batch, so results depend on the number of "
+            "ranks. With --deterministic they do not. HGTConv has no such mean."
+        )
     norms = [
         layer for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
     ]

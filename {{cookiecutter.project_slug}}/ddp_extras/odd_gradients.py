@@ -63,8 +63,10 @@ def allow_odd_gradients(run: Any, objective: Any) -> None:
 
     objective.register_forward_hook(join_the_other_ranks)
     run.is_usable = is_usable_with_gradient
+    uses_nccl = dist.get_world_size() > 1 and not run.config.deterministic
+    if uses_nccl and any(table.is_cuda and table.requires_grad for table in tables):
+        raise UserError("NCCL cannot add up sparse gradients. Make the embeddings with sparse=False.")
     if tables:
-        check_sparse_tables({table for table in tables if table.requires_grad}, run)
         objective.clipped = DenseGradients(objective.trained)
 
 
@@ -76,14 +78,3 @@ def hide_caches(objective: Any) -> None:
         return ((f"model.{name}", buffer) for buffer, name in dense.items())
 
     objective.named_buffers = named_buffers
-
-
-def check_sparse_tables(tables: set[Any], run: Any) -> None:
-    for adam in (part for part in run.parts.values() if type(part) in (torch.optim.Adam, torch.optim.AdamW)):
-        if any(parameter in tables for group in adam.param_groups for parameter in group["params"]):
-            raise UserError(
-                f"{type(adam).__name__} takes no sparse gradients. Pass --optimizer sgd, give the embeddings "
-                "to a SparseAdam in build_optimizer, or make them with sparse=False."
-            )
-    if any(table.is_cuda for table in tables) and dist.get_world_size() > 1 and not run.config.deterministic:
-        raise UserError("NCCL cannot add up sparse gradients. Make the embeddings with sparse=False.")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import inspect
 import io
 import math
 import pickle
 import re
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,6 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddp_extras import UserError
+from ddp_extras.gathering import map_tensors
 from ddp_extras.notices import settings_notice, task_notices
 from ddp_extras.settings_checks import check_settings
 
@@ -63,7 +68,32 @@ def check_task(task: Any, config: Any, options: Any) -> None:
     task.describe = checking(task.describe, lambda spec: reloaded(spec, "what describe returns"))
     task.build_model = checking(task.build_model, checked_model)
     task.build_optimizer = checking(task.build_optimizer, checked_optimizers)
-    check_later_calls(task)
+    task.build_scheduler = task.build_scheduler and partial(checked_scheduler, task.build_scheduler)
+    task.step = partial(checked_step, task.step, bool(task.batch_loss))
+    task.metrics = checking(task.metrics, checked_scores)
+
+
+@contextmanager
+def naming_argparse() -> Iterator[None]:
+    """Around the task's import, where a script's own parser would refuse our flags in our name."""
+    try:
+        yield
+    except SystemExit as stop:
+        if traceback.extract_tb(stop.__traceback__)[-1].filename != argparse.__file__:
+            raise
+        raise UserError(
+            "The task parses the command line when it is imported. Make its arguments the fields of a dataclass "
+            'named Options, or put parse_args() under `if __name__ == "__main__":`.'
+        ) from None
+
+
+def build_despite_download(build: Callable[[], nn.Module], rank: int, all_gather: Callable[[Any], Any]) -> nn.Module:
+    """Build on all ranks at once, since build_model may hold a barrier. One that met half a download tries again."""
+    model = None
+    with suppress(Exception) if rank else nullcontext():
+        model = build()
+    all_gather(None)
+    return build() if model is None else model
 
 
 def check_parameters(name: str, function: Callable[..., Any]) -> None:
@@ -82,44 +112,21 @@ def check_parameters(name: str, function: Callable[..., Any]) -> None:
 
 
 def checking(function: Any, check: Callable[[Any], Any]) -> Any:
-    return function and (lambda *arguments: check(function(*arguments)))
+    return function and (lambda *arguments, **context: check(function(*arguments, **context)))
 
 
-def check_later_calls(task: Any) -> None:
-    """Wrap the functions whose checks need their arguments too."""
-    step, metrics, build_scheduler = task.step, task.metrics, task.build_scheduler
-    evaluated_names: set[str] = set()
+def checked_step(step: Any, has_batch_loss: bool, model: nn.Module, batch: Any, context: Any) -> dict[str, Any]:
+    is_training = context.split == "train"
+    outputs = checked_outputs(step(model, batch, context=context), needs_loss=is_training and not has_batch_loss)
+    return outputs if is_training else map_tensors(Tensor.detach, outputs)  # frees any graph
 
-    def checked_step(model: nn.Module, batch: Any, context: Any) -> dict[str, Any]:
-        outputs = step(model, batch, context=context)
-        outputs = checked_outputs(outputs, needs_loss=context.split == "train" and not task.batch_loss)
-        if context.split == "train":
-            return outputs
-        evaluated_names.update(outputs)
-        return {name: x.detach() if isinstance(x, Tensor) else x for name, x in outputs.items()}  # frees any graph
 
-    def checked_metrics(outputs: dict[str, Any], context: Any) -> dict[str, Any]:
-        try:
-            return checked_scores(metrics(outputs, context=context))
-        except KeyError as error:
-            if error.args and error.args[0] in evaluated_names - outputs.keys():
-                raise UserError(
-                    f"step's {error} has another width in each micro-batch, so its shape would depend on the ranks. "
-                    "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
-                ) from None
-            raise
-
-    def checked_scheduler(optimizer: Optimizer, settings: Any) -> LRScheduler:
-        built = build_scheduler(optimizer, settings)
-        if not isinstance(built, LRScheduler) or built.optimizer is not optimizer:
-            found = type(built).__name__
-            raise UserError(
-                f"build_scheduler must return a torch scheduler of the optimizer that it gets, not {found}."
-            )
-        return built
-
-    task.step, task.metrics = checked_step, metrics and checked_metrics
-    task.build_scheduler = build_scheduler and checked_scheduler
+def checked_scheduler(build_scheduler: Any, optimizer: Optimizer, settings: Any) -> LRScheduler:
+    built = build_scheduler(optimizer, settings)
+    if not isinstance(built, LRScheduler) or built.optimizer is not optimizer:
+        found = type(built).__name__
+        raise UserError(f"build_scheduler must return a torch scheduler of the optimizer that it gets, not {found}.")
+    return built
 
 
 def checked_splits(data: Any) -> dict[str, Any]:
@@ -164,15 +171,8 @@ def checked_optimizers(built: Any) -> list[Optimizer]:
     parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     if len(set(parameters)) < len(parameters):
         raise UserError("build_optimizer gives a parameter to two optimizers, which would both step it. Choose one.")
-    for optimizer in optimizers:
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            raise UserError(
-                f"{type(optimizer).__name__} needs a closure that computes the loss anew. Use another optimizer, "
-                "or pass optimizer.step a closure around compute_gradients in train.py."
-            )
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            raise UserError(LR_HAS_TWO_OWNERS)
+    if any("initial_lr" in group for optimizer in optimizers for group in optimizer.param_groups):
+        raise UserError(LR_HAS_TWO_OWNERS)
     return optimizers
 
 
