@@ -67,7 +67,8 @@ def test_a_dataloader_a_scheduler_an_unfreezing_and_metrics_give_the_plain_loops
             return {"rows": len(outputs["loss"])}
     """
     path = variant(source, base="rows")
-    alone(3, path, **IN_ORDER).succeeded()
+    assert "--scheduler-every" in alone(1, path, **IN_ORDER).failed()
+    alone(3, path, scheduler_every="step", **IN_ORDER).succeeded()
     task = module_of(TASKS / "rows.py")
     model = task.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -12,6 +12,7 @@ import pytest
 from conftest import generate
 from processes import EXAMPLES, ROOT, Job, command
 
+from ddp_extras.settings import MAY_CHANGE_ON_RESUME as RARE_AND_FREE
 from train import MAY_CHANGE_ON_RESUME, OF_THE_MACHINE, TASK_FUNCTIONS, Config
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
@@ -51,7 +52,12 @@ def test_the_settings_table_is_the_codes():
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \| (.*?)(?:: `.*)? \| (yes|) \|$", page("settings.md"), re.MULTILINE)
     source = "".join(map(inspect.getsource, Config.__mro__[:-1]))
     helps = dict(re.findall(r"^    (\w+): .*  # (.*)", source, re.MULTILINE))
-    free = [*MAY_CHANGE_ON_RESUME, *OF_THE_MACHINE, *(f.name for f in fields(Config) if "Path" in f.type)]
+    free = [
+        *MAY_CHANGE_ON_RESUME,
+        *RARE_AND_FREE,
+        *OF_THE_MACHINE,
+        *(f.name for f in fields(Config) if "Path" in f.type),
+    ]
     assert sorted(rows) == sorted(
         (f.name.replace("_", "-"), str(f.default).lower(), helps[f.name], "yes" * (f.name in free))
         for f in fields(Config)

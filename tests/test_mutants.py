@@ -24,7 +24,7 @@ MUTANTS = {  # edits to train.py, as a user would make them
     ),
     "a padded sampler": (
         "self.split.order(self.epoch, self.shuffle)",
-        "self.split.order(self.epoch, self.shuffle).repeat(2)[: self.length + -self.length % self.num_replicas]",
+        "self.split.order(self.epoch, self.shuffle).repeat(2)[: len(self.split) + -len(self.split) % job.size]",
         against_the_plain_loop,
     ),
     "a per-rank mean": (

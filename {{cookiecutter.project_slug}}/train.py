@@ -25,7 +25,7 @@ import sys
 import threading
 import time
 import traceback
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, ArgumentError, ArgumentParser
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, make_dataclass, replace
@@ -42,15 +42,14 @@ import torch.distributed.nn  # if imported after init_process_group, it keeps gl
 import yaml
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.utils import data as torch_data
 from tqdm import tqdm
 
 HAS_EXTRAS = importlib.util.find_spec("ddp_extras") is not None and torch.__version__ >= "2.6.0.dev0"
-RareSettings: Any = object
 if HAS_EXTRAS:  # rare settings, more checks, clearer errors and older checkpoints
-    from ddp_extras import RareSettings, adapting, advice, changes, history, lifeline, settings_checks, task_checks
+    from ddp_extras import for_train as extras
+RareSettings: Any = extras.RareSettings if HAS_EXTRAS else object
 COPY_EXTRAS = "copy ddp_extras/ beside train.py. It needs torch 2.6 or newer."
 FORMAT = 3  # of checkpoints
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # BatchNorm's, which each rank keeps for itself
@@ -97,6 +96,7 @@ class Config(RareSettings):
     schedule: Literal["cosine", "linear", "wsd", "constant", "step", "plateau"] = "cosine"  # after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises to --lr
     min_lr: float = 0.0  # the lowest learning rate of the schedule
+    scheduler_every: Literal["step", "epoch"] | None = None  # when the task's own scheduler steps (step)
     # Validation and checkpoints
     validate_every: int = 1  # epochs between validations
     validate_every_steps: int | None = None  # steps between validations, in place of epochs
@@ -108,65 +108,65 @@ class Config(RareSettings):
     checkpoint_seconds: float = 600.0  # the longest time between checkpoints
     # Arithmetic and hardware
     seed: int = 0  # of all random numbers
-    deterministic: bool = False  # the same bits on any number of processes, at some cost in speed
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the forward pass
     device: str = "auto"  # auto, or a device type such as cpu or cuda
     workers: int = 0  # loader processes per rank
     timeout: float = 300.0  # seconds that a step may take before the run gives up
 
 
-MAY_CHANGE_ON_RESUME = """init_partial accept_changes epochs max_steps max_hours micro_batch_size micro_batch_budget
-    skip_bad_steps log_every checkpoint_every checkpoint_seconds keep save_trained_only allow_local compile""".split()
+MAY_CHANGE_ON_RESUME = "epochs max_steps micro_batch_size log_every checkpoint_every checkpoint_seconds".split()
 OF_THE_MACHINE = ("device", "workers", "pack_gb", "timeout")  # these may differ between ranks too
 
 
 # ---- The loop. It runs on every rank.
 def main(argv: Sequence[str] | None = None) -> Row:  # the best row of the log, with the test scores and out_dir
-    task, config, options = read_settings(sys.argv[1:] if argv is None else argv)
-    # The launcher starts this file once for each rank, and sets RANK, WORLD_SIZE and LOCAL_RANK. Never spawn here too.
-    with distributed(config.device, config.timeout) as device:
-        return train(task, config, options, device)
+    with torch.random.fork_rng([]), ExitStack() as restore:  # the caller's random numbers go on as they were
+        restore.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            restore.callback(numpy.random.set_state, numpy.random.get_state())
+        task, config, options = read_settings(sys.argv[1:] if argv is None else argv)
+        # The launcher starts this file once for each rank, and sets RANK and WORLD_SIZE. Never spawn here too.
+        with distributed(config.device, config.timeout) as device:
+            restore.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            return train(task, config, options, device)
 
 
 def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:  # noqa: C901, PLR0912, PLR0915
     new = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    new = on_rank_zero(adapting.claim_folder, new, config, options, job) if HAS_EXTRAS else broadcast(new)
+    new = on_rank_zero(extras.claim_folder, new, config, options, job) if HAS_EXTRAS else broadcast(new)
     folder = RunFolder(config.out_dir or Path(new).absolute())
     saved = on_rank_zero(folder.open)  # the checkpoint to resume; empty in a new run
     data = load_on_every_rank(task.prepare_data, task.load_data, options, config.seed)
     spec = task.describe(data) if task.describe else {}
     splits, batching = open_splits(task, data, options, config, saved.get("batching", {}))
-    config, lengths = choose_lengths(replace(config, out_dir=folder.path), splits["train"], saved)
+    config, lengths = splits["train"].choose_lengths(replace(config, out_dir=folder.path), saved)
     context = Context(options, spec, data, folder.path, lengths["total_steps"])
 
     seed_everything(config.seed, "model")
     model = task.build_model(options, spec).to(device)
-    frozen_parts = nn.ModuleList(meant_for_evaluation(model))
-    model.train()  # pretrained models come in evaluation mode, and need their dropout
-    frozen_parts.eval()
     objective = Objective(model, task.step, device, config.precision, config.seed)
     # Lazy layers get their shapes from a few forward passes. DDP and the optimizer need those shapes.
     header = {"unreached": warm_up_on_splits(objective, splits, config.micro_batch_size, context)} | lengths
     if HAS_EXTRAS:  # --init-from, --sync-batchnorm, --compile and so on
-        header |= adapting.adapt_model(objective, config, job, on_rank_zero, is_new_run=not saved)
-    if task.batch_loss:
-        from ddp_extras.batch_loss import WholeBatchLoss
-
-        objective.batch_loss = WholeBatchLoss(task.batch_loss, objective, seed_everything)
+        header |= extras.adapt_model(objective, config, job, on_rank_zero, is_new_run=not saved)
 
     settings = asdict(config) | asdict(options)
     optimizers, schedulers = build_optimizers(task, model, SimpleNamespace(**settings | lengths))  # usually one of each
+    optimized = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    fixed_parts = nn.ModuleList(meant_for_evaluation(model, set(optimized)))
+    model.train()  # pretrained models come in evaluation mode, and need their dropout
+    fixed_parts.eval()
     new_scaler = partial(torch.amp.GradScaler, device.type) if torch.__version__ >= "2.3" else torch.cuda.amp.GradScaler
     scaler = new_scaler(enabled=config.precision == "fp16")  # or small gradients round to zero
     # Whatever has a state_dict can be saved: add your own. The model is the plain one, so its keys have no "module.".
     state = {"model": model, "optimizer": optimizers, "scheduler": schedulers, "scaler": scaler}
     header |= {"settings": json.loads(json.dumps(settings, default=str)), "spec": spec, "batching": batching}
-    header |= {"facts": agreed_facts(settings, splits, spec, batching.pop("more_data", {}), model, optimizers)}
+    header |= {"facts": agreed_facts(settings, splits, spec, batching.pop("more_data", {}), model, optimized)}
     run = Run(config, folder, model, state, header)
-    if HAS_EXTRAS:  # --ema-decay, --keep, --skip-bad-steps and so on
-        adapting.adapt_run(run, task, objective, splits, job, all_gather)
+    if HAS_EXTRAS:  # batch_loss, after_step, --ema-decay, --keep, --skip-bad-steps and so on
+        extras.adapt_run(run, task, objective, splits, job, all_gather)
     progress = run.resume(saved) if saved else run.progress
-    ddp, scored = wrap(objective, config.deterministic), run.parts["model"]
+    ddp, scored = wrap(objective, config), run.parts["model"]
     catch_stop_signals()
     say(f"{lengths['total_steps']} steps of {config.batch_size} samples, from step {progress.step}, in {folder.path}")
 
@@ -177,20 +177,25 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
             seed_everything(config.seed, "before step", progress.step)
             task.before_step(model, context)
             if {parameter for parameter in model.parameters() if parameter.requires_grad} != set(objective.trained):
-                ddp = wrap(objective, config.deterministic)  # DDP reduces only what was trainable when it was made
+                ddp = wrap(objective, config)  # DDP reduces only what was trainable when it was made
 
-    def score(split: str) -> Row:
-        here = replace(context, split=split, step=progress.step, epoch=progress.latest_epoch(), model=scored)
-        return evaluate(task, objective, splits[split], config, here) if split in splits else {}
+    def score(kind: str) -> Row:  # "val" or "test": it covers val_NAME and test_NAME too
+        here = replace(context, step=progress.step, epoch=progress.latest_epoch(), model=scored)
+        names = [name for name in splits if name.startswith(kind)]
+        rows = [evaluate(task, objective, splits[name], config, replace(here, split=name)) for name in names]
+        return dict(chain(*map(dict.items, rows)))
 
+    timed = [each for each in schedulers if not isinstance(each, ReduceLROnPlateau)]  # that one follows the scores
+    step_schedulers, epoch_schedulers = ([], timed) if config.scheduler_every == "epoch" else (timed, [])
     loader = splits["train"].training_loader(config)
     job.seconds_left, context = job.timeout, replace(context, step=-1)
     run.validate_and_save(score)  # a resumed run may have stopped just before its validation
     while not run.is_over():
         loader.sampler.set_epoch(progress.epoch)  # or every epoch has the same order
-        loader.sampler.start_at(progress.step, progress.step_in_epoch)  # a run may resume in the middle of an epoch
+        set_dataset_epoch(splits["train"].dataset, progress.epoch)
         if lengths["epoch_steps"]:
             begin_step()  # before the loader's workers start, so that they see what before_step does to the dataset
+        loader.sampler.start_at(progress.step, progress.step_in_epoch)  # a run may resume in the middle of an epoch
         for micro_batches in tqdm(loader, leave=False, disable=True if job.rank else None):  # this rank's share
             if context.step != progress.step:
                 begin_step()
@@ -200,30 +205,31 @@ def train(task: Any, config: Config, options: Any, device: torch.device) -> Row:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
             grad_norm = nn.utils.clip_grad_norm_(objective.clipped, config.clip_norm or math.inf)
-            if run.is_usable(result, grad_norm):  # not if fp16 overflowed, or the batch has no item
+            if is_usable := run.is_usable(result, grad_norm):  # not if fp16 overflowed, or the batch has no item
                 for optimizer in optimizers:
                     scaler.step(optimizer)
             scaler.update()
-            for scheduler in schedulers:
-                if not isinstance(scheduler, ReduceLROnPlateau):  # that one steps on validation scores
-                    scheduler.step()
+            if task.after_step:
+                task.after_step(model, context, is_usable)
+            for scheduler in step_schedulers:
+                scheduler.step()
             progress.step += 1
             progress.step_in_epoch += 1
-            if progress.step_in_epoch != lengths["epoch_steps"]:  # an epoch's last step is validated below
+            if progress.step_in_epoch != loader.sampler.steps:  # an epoch's last step is validated below
                 run.validate_and_save(score)
                 if run.is_over():
                     return run.finish(score)
+        for scheduler in epoch_schedulers:
+            scheduler.step()
         progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
         run.validate_and_save(score)
     return run.finish(score)  # test the best weights
 
 
-def wrap(objective: Objective, deterministic: bool) -> Any:
+def wrap(objective: Objective, config: Config) -> Any:
     objective.trained[:] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    if deterministic:  # DDP adds gradients in float32, in an order that depends on the number of ranks
-        from ddp_extras.exact_sums import ExactSums
-
-        return ExactSums(objective)
+    if HAS_EXTRAS and config.deterministic:  # DDP adds gradients in an order that depends on the number of ranks
+        return extras.ExactSums(objective)
     if job.size == 1:
         return objective
     # A rare branch or relation is unused on some ranks. Without the search, the others would wait for its gradient.
@@ -263,7 +269,7 @@ def compute_gradients(ddp: Any, micro_batches: list[MicroBatch], context: Contex
 
 def build_optimizers(task: Any, model: nn.Module, settings: Any) -> tuple[list[Any], list[Any]]:
     parameters = list(model.parameters())  # frozen ones too, since they may be unfrozen later
-    groups = adapting.decay_groups(parameters, settings) if HAS_EXTRAS else parameters  # for --weight-decay-on
+    groups = extras.decay_groups(parameters, settings) if HAS_EXTRAS else parameters  # for --weight-decay-on
     if task.build_optimizer:
         built = task.build_optimizer(model, settings)
     elif settings.optimizer == "sgd":
@@ -287,9 +293,7 @@ def build_schedulers(task: Any, optimizer: Any, settings: Any) -> list[Any]:
     if task.build_scheduler:
         return [task.build_scheduler(optimizer, settings)]
     if settings.schedule in ("wsd", "step", "plateau"):
-        from ddp_extras.schedules import other_schedulers
-
-        return other_schedulers(optimizer, settings, settings.best_mode)
+        return extras.other_schedulers(optimizer, settings, settings.best_mode)
     return [] if optimizer.param_groups[0]["lr"] is None else [LambdaLR(optimizer, lr_factor)]  # Adafactor has none
 
 
@@ -362,10 +366,8 @@ def sums_of(outputs: Row, samples: int) -> Row:
     """The total and the count of the loss, and of each value to log. A single number stands for a mean."""
     is_mean = "loss" in outputs and outputs["loss"].dim() == 0
     if is_mean and "count" not in outputs:
-        raise UserError(
-            "step returned a scalar loss. A mean per rank weighs items wrongly, so return one loss per item: pass "
-            'reduction="none" to the loss function. Or say how many items it averages: {"loss": mean, "count": n}.'
-        )
+        fix = 'pass reduction="none" to the loss function. Or say how many it averages: {"loss": mean, "count": n}.'
+        raise UserError(f"step returned a scalar loss, which would weigh items wrongly. Return one per item: {fix}")
     items, sums = float(outputs["count"]) if is_mean else samples, {}
     for name in (name for name in outputs if name[0] != "_" and not (is_mean and name == "count")):
         value = torch.as_tensor(outputs[name])
@@ -443,25 +445,25 @@ class MicroBatch(NamedTuple):
 class ExactSampler(torch_data.DistributedSampler):
     def __init__(self, data: Any, size: int, most: int, shuffle: bool, drop_last: bool = False) -> None:
         super().__init__(data, shuffle=shuffle, seed=data.seed)
-        self.split, self.batch_size, self.most = data, size, most
-        self.length = len(data) - len(data) % size if drop_last else len(data)
+        self.split, self.batch_size, self.most, self.rounding = data, size, most, math.floor if drop_last else math.ceil
         self.start_at(-1, 0)
 
     def start_at(self, step: int, step_in_epoch: int) -> None:
-        self.first_step, self.starts = step, range(0, self.length, self.batch_size)[step_in_epoch:]
+        self.order = self.split.order(self.epoch, self.shuffle)  # the same on every rank
+        self.steps = self.rounding(len(self.order) / self.batch_size)
+        self.first_step, self.starts = step, range(0, len(self.order), self.batch_size)[step_in_epoch : self.steps]
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __iter__(self) -> Iterator[Any]:
-        order, ranks = self.split.order(self.epoch, self.shuffle), self.num_replicas  # the same on every rank
         for step, start in enumerate(self.starts, self.first_step):
-            batch = order[start : start + self.batch_size].tolist()
+            batch = self.order[start : start + self.batch_size].tolist()
             parts = self.split.cut(self.most, batch)
             micros = [MicroBatch(step, number, part, len(part), len(batch)) for number, part in enumerate(parts)]
             # All ranks must run equally many forward passes, or their collectives would not match.
-            micros += [micro._replace(is_repeat=True) for micro in islice(cycle(micros), -len(parts) % ranks)]
-            yield micros[self.rank :: ranks]
+            micros += [micro._replace(is_repeat=True) for micro in islice(cycle(micros), -len(parts) % job.size)]
+            yield micros[job.rank :: job.size]
 
 
 # A DataLoader indexes it with a list of micro-batches, and it fills in their batches.
@@ -471,8 +473,7 @@ class Split(torch_data.Dataset[Any]):
     collate: Any
     seed: int
     workers: int
-    examples: Sequence[int] = ()  # graphs that between them have every type
-    has_lanes: bool = False  # as some streams do
+    examples: Sequence[int] = ()  # samples that the warm-up must see, such as graphs with rare types
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -497,8 +498,8 @@ class Split(torch_data.Dataset[Any]):
         os.setpgrp()  # launchers signal a rank's whole process group, but its workers must live until it has saved
 
     def load(self, sampler: Any) -> Any:
-        how: Row = {"collate_fn": list, "worker_init_fn": self.start_worker, "num_workers": self.workers}
-        return torch_data.DataLoader(self, None, sampler=sampler, pin_memory=job.device.type == "cuda", **how)
+        how: Row = {"worker_init_fn": self.start_worker, "pin_memory": job.device.type == "cuda" and self.workers > 0}
+        return torch_data.DataLoader(self, None, sampler=sampler, num_workers=self.workers, collate_fn=list, **how)
 
     def training_loader(self, config: Any) -> Any:
         sampler = ExactSampler(self, config.batch_size, config.micro_batch_size, config.shuffle, config.drop_last)
@@ -514,6 +515,24 @@ class Split(torch_data.Dataset[Any]):
         parts[0] = list(dict.fromkeys([*first, *parts[0]]))
         return chain.from_iterable(self.load([[MicroBatch(-1, 0, part, len(part), len(part))] for part in parts]))
 
+    def choose_lengths(self, config: Config, saved: Row) -> tuple[Config, Row]:
+        size = min(math.ceil(config.batch_size / job.size), saved.get("settings", {}).get("micro_batch_size", math.inf))
+        epoch_steps = (math.floor if config.drop_last else math.ceil)(len(self) / config.batch_size) or None
+        epochs = config.epochs or (math.ceil(config.max_steps / (epoch_steps or 1)) if config.max_steps else 10)
+        total_steps = min(epochs * (epoch_steps or math.inf), config.max_steps or math.inf)
+        if total_steps == math.inf:
+            raise UserError("The train data is less than a batch, or a stream with no length, which needs --max-steps.")
+        config = replace(config, epochs=epochs, micro_batch_size=config.micro_batch_size or size)
+        return config, {"epoch_steps": epoch_steps, "total_steps": total_steps}
+
+
+def set_dataset_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif isinstance(dataset, torch_data.Subset | torch_data.ConcatDataset):
+        for part in dataset.datasets if isinstance(dataset, torch_data.ConcatDataset) else [dataset.dataset]:
+            set_dataset_epoch(part, epoch)
+
 
 def load_on_every_rank(prepare: Any, load: Any, options: Any, seed: int) -> Row:
     """Rank 0 goes first, since it may download, and then one rank of each other node, for that node's own disk."""
@@ -521,7 +540,7 @@ def load_on_every_rank(prepare: Any, load: Any, options: Any, seed: int) -> Row:
     for is_my_turn in (job.rank == 0, job.rank > 0 and job.local_rank == 0):
         seed_everything(seed, "data")
         data = (prepare or load)(options) if is_my_turn else data
-        if is_my_turn and HAS_EXTRAS and adapting.has_drawn(partial(seed_everything, seed, "data")):
+        if is_my_turn and HAS_EXTRAS and extras.has_drawn(partial(seed_everything, seed, "data")):
             data = None  # load again: filling a cache may draw numbers that reading it does not, and shift a split
         all_gather(None)
     seed_everything(seed, "data")
@@ -535,33 +554,19 @@ def open_splits(task: Any, data: Row, options: Any, config: Config, stored: Row)
         sampler = getattr(getattr(dataset, "batch_sampler", None), "sampler", None)
         if type(dataset) is torch_data.DataLoader and type(sampler).__name__ in ("RandomSampler", "SequentialSampler"):
             dataset, collate = dataset.dataset, collate or data[name].collate_fn
-        splits[name.replace("validation", "val")] = Split(dataset, collate, config.seed, config.workers)
-    is_indexed = all(hasattr(split.dataset, "__getitem__") for split in splits.values())
-    has_stream = any(isinstance(split.dataset, torch_data.IterableDataset) for split in splits.values())
-    if HAS_EXTRAS or has_stream or not is_indexed or task.sample_weights or task.sample_sizes:
-        from ddp_extras.splits import extend_splits
-
-        return splits, extend_splits(splits, task, data, config, stored, GraphCollate, all_gather, seed_everything, job)
+        splits[name] = Split(dataset, collate, config.seed, config.workers)
+        if hasattr(dataset, "edge_subgraph"):  # one Data or HeteroData, for full-batch training
+            splits[name] = Split([dataset.to(job.device)], lambda graphs: graphs[0], config.seed, workers=0)
+    if HAS_EXTRAS:  # streams, PyG's loaders, packed graphs and so on
+        return splits, extras.extend(splits, task, data, config, stored, GraphCollate, all_gather, seed_everything, job)
+    for name, split in splits.items():
+        if isinstance(split.dataset, torch_data.IterableDataset) or not hasattr(split.dataset, "__getitem__"):
+            raise UserError(f"The {name} data cannot be indexed. For streams and PyG's loaders, {COPY_EXTRAS}")
     lists = {name: replace(split, collate=list) for name, split in splits.items() if not split.collate}
     if "train" in lists and hasattr(next(lists["train"].preview(1, 1)).batch[0], "edge_stores"):
         collate = GraphCollate(chain.from_iterable(m.batch for s in lists.values() for m in s.preview(len(s), 8)))
         splits |= {name: replace(split, collate=collate) for name, split in lists.items()}
-        splits["train"].examples = [number for number in collate.examples if number < len(splits["train"])]
     return splits, {"plain_order": True}
-
-
-def choose_lengths(config: Config, train: Split, saved: Row) -> tuple[Config, Row]:
-    is_fixed = config.deterministic or train.has_lanes  # then it must not follow the number of ranks
-    size = max(3, math.ceil(config.batch_size / 8)) if is_fixed else math.ceil(config.batch_size / job.size)
-    if saved:
-        size = min(saved["settings"]["micro_batch_size"], math.inf if is_fixed else size)
-    epoch_steps = (math.floor if config.drop_last else math.ceil)(len(train) / config.batch_size) or None
-    epochs = config.epochs or (math.ceil(config.max_steps / (epoch_steps or 1)) if config.max_steps else 10)
-    total_steps = min(epochs * (epoch_steps or math.inf), config.max_steps or math.inf)
-    if total_steps == math.inf:
-        raise UserError("The train data is less than a batch, or a stream of unknown length, which needs --max-steps.")
-    config = replace(config, epochs=epochs, micro_batch_size=config.micro_batch_size or size)
-    return config, {"epoch_steps": epoch_steps, "total_steps": total_steps}
 
 
 class GraphCollate:
@@ -569,15 +574,12 @@ class GraphCollate:
 
     def __init__(self, graphs: Iterable[Any]) -> None:
         self.empty: dict[Any, Row] = {}  # for each type and attribute, what a graph that lacks them gets
-        first_with: dict[Any, int] = {}
-        for number, graph in enumerate(graphs):
+        for graph in graphs:
             for store in graph.stores:
                 empty = self.empty.setdefault(store._key, {})
-                for name in (name for name in store if (store._key, name) not in first_with):
-                    empty[name] = self.emptied(store[name], graph.__cat_dim__(name, store[name], store))
-                    if self.has_content(store[name]):
-                        first_with[store._key, name] = number
-        self.examples = sorted(set(first_with.values()))  # the numbers of a few graphs that have all types
+                for name, value in store.items():
+                    if name not in empty or self.has_content(value):  # an empty value may have the wrong shape
+                        empty[name] = self.emptied(value, graph.__cat_dim__(name, value, store))
 
     def __call__(self, graphs: Sequence[Any], **pyg_options: Any) -> Any:
         from torch_geometric.data import Batch
@@ -624,7 +626,7 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
     """Call forward(batch) until no tensor is lazy. Freeze the layers that no batch reaches, and name their tensors."""
 
     def lazy_names() -> list[str]:
-        return [name for name, tensor in chain(model.named_parameters(), model.named_buffers()) if is_lazy(tensor)]
+        return [name for name, x in chain(model.named_parameters(), model.named_buffers()) if nn.parameter.is_lazy(x)]
 
     def own_tensors(layer: nn.Module) -> list[Any]:
         return [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
@@ -635,7 +637,7 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
     if not lazy_names():
         return []
     # The passes must leave no trace in counters and caches, or GCNConv(cached=True) would keep their graph.
-    ready = [layer for layer in model.modules() if not any(map(is_lazy, own_tensors(layer)))]
+    ready = [layer for layer in model.modules() if not any(map(nn.parameter.is_lazy, own_tensors(layer)))]
     values = {tensor: tensor.to("cpu", copy=True) for layer in ready for tensor in own_tensors(layer)}
     attributes = [{k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(x).items()} for x in ready]
     modes = {layer: layer.training for layer in model.modules()}
@@ -656,7 +658,7 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
     for name in {name.rpartition(".")[0] for name in unreached}:
         layer = model.get_submodule(name)
         for tensor in own_tensors(layer):
-            if is_lazy(tensor):
+            if nn.parameter.is_lazy(tensor):
                 tensor.materialize((getattr(layer, "out_channels", 1), 1))  # DDP refuses even a frozen lazy tensor
             tensor.requires_grad_(False).zero_()
         layer.register_forward_pre_hook(partial(refuse, name), prepend=True)
@@ -672,22 +674,23 @@ def warm_up_on_splits(objective: Objective, splits: Row, size: Any, context: Con
 
     with ExitStack() as hooks:
         for name, layer in objective.model.named_modules():
-            if any(map(is_lazy, chain(layer.parameters(), layer.buffers()))):
+            if any(map(nn.parameter.is_lazy, chain(layer.parameters(), layer.buffers()))):
                 seed_layer = partial(lambda name, *_: seed_everything(objective.seed, "layer", name), name)
                 hooks.enter_context(layer.register_forward_pre_hook(seed_layer, prepend=True))
         hooks.callback(setattr, job, "seconds_left", math.inf)  # what follows may rightly be slow
         return warm_up(objective.model, lambda batch: objective.outputs(*batch), batches())
 
 
-def meant_for_evaluation(module: nn.Module) -> Iterator[nn.Module]:  # the parts that build_model put there on purpose
+def meant_for_evaluation(module: nn.Module, optimized: set[Any]) -> Iterator[nn.Module]:
+    """The parts that build_model put in evaluation mode on purpose, such as a teacher."""
     for child in module.children():
-        is_frozen = bool(child.state_dict(keep_vars=True)) and not any(p.requires_grad for p in child.parameters())
-        is_singled_out = module.training and re.search("BatchNorm|InstanceNorm|Dropout", type(child).__name__)
-        yield from [child] if not child.training and (is_frozen or is_singled_out) else meant_for_evaluation(child)
+        is_fixed = child.state_dict() and not any(p.requires_grad and p in optimized for p in child.parameters())
+        is_lone = module.training and re.search("BatchNorm|InstanceNorm|Dropout", type(child).__name__)
+        yield from [child] if not child.training and (is_fixed or is_lone) else meant_for_evaluation(child, optimized)
 
 
 # ---- What DDP assumes, and never checks
-def agreed_facts(settings: Row, splits: Row, spec: Any, more_data: Row, model: nn.Module, optimizers: list[Any]) -> Row:
+def agreed_facts(settings: Row, splits: Row, spec: Any, more_data: Row, model: nn.Module, optimized: list[Any]) -> Row:
     """What must be equal on all ranks, and when a run resumes. Tensors are matched by position, so order matters."""
     facts: Row = {key: str(x) for key, x in settings.items() if not isinstance(x, Path) and key not in OF_THE_MACHINE}
     facts |= digests("spec", spec) | digests("data", more_data) | {"splits": list(splits)}
@@ -695,7 +698,6 @@ def agreed_facts(settings: Row, splits: Row, spec: Any, more_data: Row, model: n
         first, second = (digests(f"{name} data", [micro.batch for micro in split.preview(32, 32)]) for _ in range(2))
         facts |= {f"{name} data length": len(split)} | dict(first.items() & second.items())  # all that is not random
     names = {tensor: name for name, tensor in chain(model.named_parameters(), model.named_buffers())}
-    optimized = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
     if not names.keys() >= set(optimized):
         raise UserError("The optimizer has parameters outside the model, which DDP would miss. Put them in the model.")
     for role, tensors in {"tensor": names, "optimized tensor": optimized}.items():
@@ -711,7 +713,8 @@ def digests(name: str, value: Any, depth: int = 6) -> Row:
     """A number for each tensor and text within the value. Floats are summed, not hashed: their last bits may vary."""
     value = torch.tensor(value.copy()) if type(value).__name__ == "ndarray" and value.dtype.kind in "biuf" else value
     if torch.is_tensor(value) and value.layout is torch.strided:
-        values = (100 * value.flatten().real.double()).asinh().nan_to_num(1, 2, 3).cpu()  # or large ones hide the rest
+        value = value.flatten()[:: 1 + value.numel() // 2**20]  # of a large graph, a part is enough
+        values = (100 * value.real.double()).asinh().nan_to_num(1, 2, 3).cpu()  # or large ones hide the rest
         return {name: float(values @ torch.arange(1, len(values) + 1).double().sin() / (1 + values.norm()))}
     value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
     value = value.to_dict() if hasattr(value, "edge_stores") else value
@@ -732,18 +735,6 @@ def checksums(model: nn.Module) -> dict[str, float]:
     return {name: float((tensor * 1).abs().sum(dtype=torch.float32)) for name, tensor in tensors.items()}
 
 
-def check_replicas(model: nn.Module, finite_names: list[str]) -> None:
-    """A forward pass that changes a weight, or a buffer that learns from the samples, makes the replicas drift."""
-    first, *others = all_gather(checksums(model))
-    if names := [name for name in finite_names if not math.isfinite(first.get(name, 0))]:
-        raise UserError(f"{', '.join(names[:5])} is not finite. No checkpoint has seen that. Try a lower --lr.")
-    if names := [name for other in others for name in differences(first, other) if not name.endswith(STATISTICS)]:
-        raise UserError(
-            f"The replicas differ in {sorted(set(names))[:5]}: each rank changes that in its own way. Change weights "
-            "in before_step, and sum a buffer's updates over the ranks. Or pass --allow-local, for rank 0's buffers."
-        )
-
-
 # ---- The run: its progress, log and checkpoints
 @dataclass
 class Progress:
@@ -754,6 +745,7 @@ class Progress:
     validated_step: int = 0
     best: float | None = None
     validations_since_best: int = 0
+    skipped_in_a_row: int = 0
     items_per_sample: float = 0.0  # in the run's first micro-batch
     sums: Sums = field(default_factory=Sums)  # this rank's, since the last row of the log
     rows: list[Row] = field(default_factory=list)  # the log's newest
@@ -781,7 +773,7 @@ class Run:
         found = differences(self.header["facts"], saved["facts"])
         changed = {name: values for name, values in found.items() if name not in MAY_CHANGE_ON_RESUME}
         if HAS_EXTRAS:
-            changes.fit_checkpoint(saved, self, changed, on_rank_zero)
+            extras.fit_checkpoint(saved, self, changed, on_rank_zero)
         elif changed or saved["format"] != FORMAT or not saved["batching"].get("plain_order"):
             raise UserError(f"To resume, undo the changes {changed} (now, before), or {COPY_EXTRAS}")
         for name, part in self.parts.items():
@@ -793,13 +785,22 @@ class Run:
         return self.progress
 
     def save(self, name: str) -> None:
-        check_replicas(self.model, self.finite_names)
+        self.check_replicas()
         checkpoint = self.header | {key: part.state_dict() for key, part in self.parts.items()}
         checkpoint["progress"] = vars(self.progress) | {"sums": dict(self.progress.sums.over_ranks())}
         checkpoint["frozen"] = [key for key, parameter in self.model.named_parameters() if not parameter.requires_grad]
         checkpoint["in_evaluation_mode"] = [key for key, module in self.model.named_modules() if not module.training]
         on_rank_zero(self.folder.save, name, checkpoint | {"format": FORMAT})
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    def check_replicas(self) -> None:
+        """A forward pass that changes a weight, or a buffer that learns from the samples, makes the replicas drift."""
+        first, *others = all_gather(checksums(self.model))
+        if names := [name for name in self.finite_names if not math.isfinite(first.get(name, 0))]:
+            raise FloatingPointError(f"{', '.join(names[:5])} is not finite. No checkpoint has that. Try a lower --lr.")
+        if names := sorted({name for x in others for name in differences(first, x) if not name.endswith(STATISTICS)}):
+            fix = "Change it in after_step, or in before_step from context.data. --allow-local keeps rank 0's buffers."
+            raise UserError(f"The replicas differ in {names[:5]}: each rank changes that in its own way. {fix}")
 
     def requests(self) -> list[bool]:  # this rank's: to stop, and to save
         return [job.is_signalled, time.monotonic() - self.saved_at > self.config.checkpoint_seconds]
@@ -809,8 +810,11 @@ class Run:
         loss, items, stops, saves, norm = torch.cat([result.totals, grad_norm.to(result.totals)[None]]).tolist()
         self.must_stop, self.must_save, is_finite = stops > 0, saves > 0, math.isfinite(loss + norm)
         scaler, lr = self.parts["scaler"], self.parts["optimizer"].param_groups[0]["lr"]
-        if not is_finite and not (scaler.is_enabled() and scaler.get_scale() > 2**-8):  # fp16 tries a lower scale
-            raise UserError(f"The loss or gradient is not finite in step {self.progress.step + 1}. Try a lower --lr.")
+        skipped = self.progress.skipped_in_a_row = 0 if is_finite else self.progress.skipped_in_a_row + 1
+        if skipped:  # fp16 tries a lower loss scale, unless a bad sample is the likely cause: that would sink the scale
+            scaler.set_backoff_factor(0.5 if math.isfinite(loss) and (scaler.get_scale() > 1 or skipped > 1) else 1.0)
+        if skipped > (24 if scaler.is_enabled() else 0):
+            raise FloatingPointError(f"A loss or gradient is not finite in step {self.progress.step + 1}. Lower --lr.")
         self.progress.sums.add(result.sums if math.isfinite(loss) else {}, "train/")
         if job.rank == 0:  # these are the same on every rank
             self.progress.sums.add({"train/grad_norm": (norm, 1)} if is_finite and items else {})
@@ -819,8 +823,9 @@ class Run:
         return is_finite and items > 0
 
     def is_over(self) -> bool:
-        is_at_end = self.progress.step >= self.header["total_steps"] or self.progress.epoch >= (self.config.epochs or 0)
-        return is_at_end or self.progress.validations_since_best >= (self.config.patience or math.inf)
+        counts = self.progress.step, self.progress.epoch, self.progress.validations_since_best
+        limits = self.config.max_steps, self.config.epochs, self.config.patience
+        return any(limit and count >= limit for count, limit in zip(counts, limits, strict=True))
 
     def validate_and_save(self, score: Callable[[str], Row]) -> None:
         """Each condition is the same on all ranks: a rank that skipped a collective would hang the others."""
@@ -833,8 +838,6 @@ class Run:
         is_requested = self.must_stop or self.must_save or step % (config.checkpoint_every or math.inf) == 0
         if self.saved_step < step and (validates or ends_epoch or is_requested or step == 1):
             self.save("last.pt")  # before validation, so that a failure there loses nothing
-        elif step.bit_count() == 1:  # in steps 2, 4, 8 and so on
-            check_replicas(self.model, self.finite_names)
         if self.must_stop:
             raise InterruptedError(f"Stopped and saved at step {step}. To resume, add --out-dir {self.folder.path}")
         if validates and self.note_validation(self.log(score("val"))):
@@ -855,13 +858,14 @@ class Run:
     def note_validation(self, row: Row) -> bool:  # whether it is the best so far
         progress, name = self.progress, self.config.best_by
         progress.validated_step = progress.step
-        if name.startswith("val/") and "val" not in self.header["facts"]["splits"]:
+        if name.startswith("val/") and not any(key.startswith("val") for key in row):
             return True  # with nothing to validate on, the latest weights are the best
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
             advice = f"Fix that, or choose one of {[key for key in row if '/' in key]}; resume with --accept-changes."
             raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so no weights are the best. {advice}")
         for plateau in (part for part in self.parts.values() if isinstance(part, ReduceLROnPlateau)):
-            plateau.step(row[name])
+            name_for_mode = {"min": "val/loss", "max": "val/accuracy"} | {self.config.best_mode: name}
+            plateau.step(row[name_for_mode[plateau.mode]])
         sign = 1 if self.config.best_mode == "max" else -1
         progress.validations_since_best += 1
         if progress.best is None or sign * row[name] > sign * progress.best:
@@ -893,7 +897,7 @@ class RunFolder:
 
     def read(self, name: str) -> Row:
         load = partial(torch.load, map_location="cpu", weights_only=True)  # so that the file cannot run code
-        return history.read_checkpoint(self.path / name) if HAS_EXTRAS else load(self.path / name)
+        return extras.read_checkpoint(self.path / name) if HAS_EXTRAS else load(self.path / name)
 
     def save(self, name: str, checkpoint: Row) -> None:
         draft = self.path / f".{name}.draft"  # written aside and renamed, so a kill or a full disk leaves the old file
@@ -902,8 +906,6 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
-        draft.write_text(yaml.safe_dump(checkpoint["settings"], sort_keys=False))
-        draft.replace(self.path / "config.yaml")
 
     def write_log(self, start: int, rows: list[Row]) -> int:
         """The rows replace what comes after `start`, so a resumed run repeats none. Return where the last begins."""
@@ -947,8 +949,8 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
                 job.cleanup.callback(action)  # done last to first; while a group lives, its threads can abort the exit
             job.cleanup.callback(all_gather, None)  # no rank leaves before the others
             yield job.device
-        except (Exception, SystemExit) as error:
-            if job.size > 1 and not isinstance(error, InterruptedError) and getattr(error, "code", 1):
+        except (Exception, SystemExit) as error:  # all ranks raise these two together, so that a sweep can go on:
+            if job.size > 1 and type(error) not in (InterruptedError, FloatingPointError) and getattr(error, "code", 1):
                 fail(explain(error))  # the others may be in a collective, so there is no orderly way out
             raise
 
@@ -971,16 +973,10 @@ def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:  # rank,
     if is_shell or env.get(LAUNCHERS[name], "1" if name not in env else "") == "1":
         return 0, 1, "127.0.0.1", 0
     rank, size = int(env[name]), int(env[LAUNCHERS[name]])
-    if name != "RANK":  # MPI and srun name no meeting place, so derive one that all ranks agree on
-        nodes = env.get("SLURM_STEP_NODELIST", "") if env.get("SLURM_STEP_NUM_TASKS") == str(size) else ""
-        first_node = re.sub(r"\[(\d+).*?\]", r"\1", nodes).split(",")[0]
-        is_one_node = str(size) in (env.get("OMPI_COMM_WORLD_LOCAL_SIZE"), env.get("MPI_LOCALNRANKS"))
-        step = None if "OMPI" in name else env.get("SLURM_STEP_ID")  # of mpirun's ranks, only remote ones have it
-        port = 20000 + seed_for(env.get("SLURM_JOB_ID"), step, env.get("PMIX_NAMESPACE")) % 10000
-        address = "localhost" if is_one_node or (nodes and nodes == first_node) else first_node
-        env = {"MASTER_ADDR": address, "MASTER_PORT": str(port), **env}
-    if not env.get("MASTER_ADDR") or not 0 <= rank < size:
-        raise UserError(f"Rank {rank} of {size} cannot start. Set MASTER_ADDR to rank 0's host, and count from rank 0.")
+    if name != "RANK" and HAS_EXTRAS:  # MPI and srun name no meeting place
+        env = {**extras.meeting_place(env, name, size), **env}
+    if not env.get("MASTER_ADDR") or "MASTER_PORT" not in env or not 0 <= rank < size:
+        raise UserError(f"Rank {rank} of {size} cannot start. Set MASTER_ADDR and MASTER_PORT, and count ranks from 0.")
     return rank, size, re.sub("^localhost$", "127.0.0.1", env["MASTER_ADDR"]), int(env["MASTER_PORT"])
 
 
@@ -994,7 +990,7 @@ def meet_other_ranks(address: str, port: int) -> dist.Store:
         libuv = torch.__version__ >= "2.8"  # before that, it could not take over a socket
         job.server = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener, use_libuv=libuv)
     if HAS_EXTRAS:
-        job.lifeline = job.cleanup.enter_context(lifeline.Lifeline(job, address, port, fail))
+        job.lifeline = job.cleanup.enter_context(extras.Lifeline(job, address, port, fail))
     server = dist.TCPStore(address, port, timeout=timedelta(seconds=job.timeout)) if port else dist.HashStore()
     job.attempt = server.add(f"starts of {job.rank}", 1)
     store = dist.PrefixStore(str(job.attempt), server)  # keys outlive torchrun's restarts
@@ -1049,11 +1045,9 @@ def fail(message: str) -> None:  # it ends this rank, from any thread
 
 
 def explain(error: BaseException) -> str:
-    if isinstance(error, UserError | SystemExit):
+    if isinstance(error, UserError | SystemExit | FloatingPointError | ArgumentError):
         return str(error)
-    if isinstance(error, ImportError) and "ddp_extras" in str(error):
-        return f"For this task or schedule, {COPY_EXTRAS}"
-    return advice.explain_error(error) if HAS_EXTRAS else "".join(traceback.format_exception(error))
+    return extras.explain_error(error) if HAS_EXTRAS else "".join(traceback.format_exception(error))
 
 
 def broadcast(value: Any, source: int = 0) -> Any:
@@ -1107,34 +1101,39 @@ def seed_everything(*key: object) -> None:
 
 
 # ---- Reading the settings and the task
-TASK_FUNCTIONS = """load_data build_model step describe metrics batch_loss before_step prepare_data build_collate
-    sample_weights sample_sizes build_optimizer build_scheduler load_inputs predict""".split()
+TASK_FUNCTIONS = """load_data build_model step describe metrics batch_loss before_step after_step prepare_data predict
+    build_collate sample_weights sample_sizes sample_order build_optimizer build_scheduler load_inputs""".split()
+RARE_FUNCTIONS = ("batch_loss", "after_step", "sample_weights", "sample_sizes", "sample_order")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, Config, Any]:
     """The defaults, then config.yaml or a checkpoint's `stored` settings, then the flags."""
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS, exit_on_error=False)
     add_flags(parser, Config)
     flags = vars(parser.parse_known_args(argv)[0])  # for now, only to find these two files:
     texts: Row = {x.stem: x for x in map(Path(__file__).with_name, ("task.py", "config.yaml")) if x.exists()}
     source = None if stored else convert("config", (texts | flags).get("config"), Path | None)
     if HAS_EXTRAS:
-        settings_checks.check_files(source, flags)
+        extras.check_files(source, flags)
     # Values stay text, to be converted as flags are. YAML itself reads 1e-3 as text, 010 as 8 and no as false.
     in_file = yaml.load(source.read_bytes() if source else "", yaml.BaseLoader) or {}
     texts |= {name.replace("-", "_"): text for name, text in (stored or in_file).items()} | {"config": source}
     task = load_task(convert("task", (texts | flags).get("task"), Path | None))
-    add_flags(parser, settings_checks.checked_options(task.Options, Config, texts) if HAS_EXTRAS else task.Options)
+    add_flags(parser, extras.checked_options(task.Options, Config, texts, argv) if HAS_EXTRAS else task.Options)
     parser.add_argument("-h", "--help", action="help")
-    parser.usage = "%(prog)s [settings]" if HAS_EXTRAS else f"%(prog)s [settings]. For rare ones, {COPY_EXTRAS}"
-    texts |= vars(parser.parse_args(argv))
+    given, unknown = parser.parse_known_args(argv)
+    texts |= vars(given)
     config, options = convert("", texts, Config), convert("", texts, task.Options)
-    if texts and not stored:
-        parser.error(f"Unknown setting '{next(iter(texts))}' in {source}. --help lists all.")
+    if unknown := unknown or [f"{name} in {source}" for name in texts if not stored]:
+        raise UserError(f"Unknown setting {unknown[0]}. See --help" + ("." if HAS_EXTRAS else f", or {COPY_EXTRAS}"))
     if HAS_EXTRAS:
-        task_checks.check_task(task, config, options)
+        extras.check_task(task, config, options)
+    elif any(getattr(task, name) for name in RARE_FUNCTIONS) or config.schedule in ("wsd", "step", "plateau"):
+        raise UserError(f"For this task or schedule, {COPY_EXTRAS}")
+    elif task.build_scheduler and not config.scheduler_every:  # the extras can tell, by trying it
+        raise UserError("Does the task's scheduler count steps or epochs? Pass --scheduler-every step, or epoch.")
     mode = config.best_mode or ("min" if config.best_by.endswith("loss") else "max")
     if not config.best_mode and not config.best_by.endswith(("loss", "accuracy")):
         raise UserError(f"Is a higher {config.best_by} better? Pass --best-mode max or --best-mode min.")
@@ -1181,7 +1180,8 @@ def load_task(path: Path | None) -> SimpleNamespace:
         sys.path.insert(0, str(path.parent))  # for the files beside it, and for loader workers that import it anew
         spec: Any = importlib.util.spec_from_file_location(path.stem, path)
         module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        with extras.naming_argparse() if HAS_EXTRAS else nullcontext():
+            spec.loader.exec_module(module)
     task: Row = {name: getattr(module, name) if callable(getattr(module, name, 0)) else None for name in TASK_FUNCTIONS}
     for name in ("step", "batch_loss", "metrics", "predict"):
         if task[name] and "context" not in inspect.signature(task[name]).parameters:

@@ -1,9 +1,5 @@
 """Rare features for train.py, one in each module. None imports train.py, so they work in a script of your own too."""
 
-from ddp_extras.settings import RareSettings
-
-__all__ = ["RareSettings", "UserError"]
-
 
 class UserError(Exception):
     """Its message says what to do, so it is shown without a traceback."""

@@ -16,7 +16,9 @@ import torch
 
 from ddp_extras import (
     UserError,
+    after_step,
     averaging,
+    batch_loss,
     batchnorm,
     changes,
     cpu_tuning,
@@ -26,8 +28,23 @@ from ddp_extras import (
     history,
     lifeline,
     odd_gradients,
+    schedules,
+    task_checks,
     weights,
 )
+from ddp_extras.splits import extend_splits
+
+
+def extend(splits: Any, task: Any, data: Any, config: Any, *more: Any) -> dict[str, Any]:
+    """Let build_model download, and extend the splits. The arguments and the result are those of extend_splits."""
+    build_model, (*_, all_gather, seed_everything, job) = task.build_model, more
+
+    def build(*arguments: Any) -> Any:
+        seed_everything(config.seed, "model")
+        return build_model(*arguments)
+
+    task.build_model = lambda *given: task_checks.build_despite_download(partial(build, *given), job.rank, all_gather)
+    return extend_splits(splits, task, data, config, *more)
 
 
 def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new_run: bool) -> dict[str, Any]:
@@ -47,6 +64,12 @@ def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new
 
 
 def adapt_run(run: Any, task: Any, objective: Any, splits: Any, job: Any, all_gather: Callable[[Any], Any]) -> None:
+    seed_everything = splits["train"].seed_everything
+    if task.batch_loss:
+        objective.batch_loss = batch_loss.WholeBatchLoss(task.batch_loss, objective, seed_everything)
+    if task.after_step:
+        task.after_step = after_step.AfterStep(task.after_step, objective, seed_everything)
+    schedules.check_schedulers(run, is_tasks_own=bool(task.build_scheduler))
     devices.check_devices(job.device, run.config.device, run.config.precision, all_gather)
     lifeline.lift_torch_timeout()
     if run.config.ema_decay:

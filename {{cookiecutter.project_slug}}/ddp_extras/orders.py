@@ -25,6 +25,9 @@ class LongOrder:
         self.keys = torch.randint(2**30, (6,), generator=generator).tolist() if generator else []
         self.start, self.stretch = 0, torch.zeros(0, dtype=torch.long)
 
+    def __len__(self) -> int:
+        return self.length
+
     def __getitem__(self, places: slice) -> Tensor:
         start, stop, _ = places.indices(self.length)
         if start < self.start or stop > self.start + len(self.stretch):

@@ -25,5 +25,10 @@ class RareSettings:
     decay_factor: float = 0.1  # what each drop multiplies the learning rate by
     allow_local: bool = False  # accept a loss or buffers that depend on how the batch is split
     sync_batchnorm: bool = False  # BatchNorm over all ranks
+    deterministic: bool = False  # the same bits on any number of processes, at some cost in speed
     tf32: bool | None = None  # TF32 on NVIDIA GPUs (torch's choice: in convolutions only)
     compile: bool = False  # torch.compile the training step
+
+
+MAY_CHANGE_ON_RESUME = """init_partial accept_changes max_hours micro_batch_budget skip_bad_steps keep save_trained_only
+    allow_local compile""".split()

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -47,7 +48,7 @@ def extend_splits(
             streams.check_stream(split, config.batch_size, config.micro_batch_size or 3)
     batching |= extend_for_graphs(splits, config, stored, graph_collate, all_gather, job)
     for split in splits.values():
-        split.cut_by_size = choose_cut(split, config, job, keeps_order=bool(task.batch_loss))
+        split.cut_by_size = choose_cut(split, config, job, keeps_order=bool(task.batch_loss or task.after_step))
     if "train" in splits:
         check_training(splits["train"], data["train"], config)
         splits["train"].has_lanes = any(streams.has_lanes(split.dataset) for split in splits.values())
@@ -71,6 +72,7 @@ def more_to_compare(split: Any) -> dict[str, Any]:
 def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
     """What can be known of a split without reading a sample."""
     collate, pyg_options = plain.collate, dict[str, Any]()
+    source = source if isinstance(source, DataLoader) else plain.dataset  # one full graph is in a list by now
     if isinstance(source, DataLoader):
         say(f"{name}: {loaders.WHAT_IS_USED}")
         tasks_collate = None if collate is source.collate_fn else collate
@@ -166,6 +168,7 @@ class ExtendedSplit(TrainsSplit):
     sizes: Tensor | None = None
     is_padded = False  # a micro-batch costs its largest size for each sample, and not the sum of the sizes
     cut_by_size: Any = None
+    has_lanes = False  # whether any of the task's splits is a stream with lanes
 
     def __reduce__(self) -> Any:
         """For loader workers that are not forked. They need no job, which cannot be pickled."""
@@ -173,6 +176,12 @@ class ExtendedSplit(TrainsSplit):
 
     def cut(self, most: int, samples: Any) -> Any:
         return self.cut_by_size(most, samples) if self.cut_by_size else super().cut(most, samples)
+
+    def choose_lengths(self, config: Any, saved: dict[str, Any]) -> Any:
+        if (config.deterministic or self.has_lanes) and not config.micro_batch_size:  # it must not follow the ranks
+            size = saved["settings"]["micro_batch_size"] if saved else max(3, math.ceil(config.batch_size / 8))
+            config = replace(config, micro_batch_size=size)
+        return super().choose_lengths(config, saved)
 
     def name_idle_ranks(self, config: Any) -> None:
         parts = math.ceil(min(config.batch_size, len(self) or math.inf) / config.micro_batch_size)

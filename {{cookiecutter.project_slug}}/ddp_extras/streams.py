@@ -115,6 +115,7 @@ class StreamLoader:
 
     def __init__(self, reader: Reader, job: Any) -> None:
         self.reader, self.job, self.sampler, self.first_step = reader, job, self, -1
+        self.steps = (math.floor if reader.drop_last else math.ceil)(len(reader.split) / reader.batch_size) or None
         self.parts = math.ceil(reader.batch_size / reader.most)  # of a whole step
         self.spare = reader.split.spare = reader.split.spare or read_start(replace(reader, drop_last=False), steps=1)[0]
 
