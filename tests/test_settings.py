@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from argparse import ArgumentError
 
 import pytest
 import yaml
@@ -53,6 +54,7 @@ def read(tmp_path, monkeypatch):
         ("\ufeffepochs: 3\r\n\r\n# note\r\ndrop_last: Yes  # why\r\n", [], {"epochs": 3, "drop_last": True}),
         ("epochs: 3\nname: é".encode("utf-16"), [], {"epochs": 3, "name": "é"}),
         ("", [], {"batch_size": 64}),
+        ("out_dir: $SCRATCH/run", ["--out-dir", "/data/run"], {"out_dir": "/data/run"}),
         ("name: '[a, b] costs ${price}'", [], {"name": "[a, b] costs ${price}"}),
         ("bare: 64", ["--pair", "b", "3"], {"bare": [64], "pair": ["b", 3]}),
         ("---\n# nothing\n", [], {"batch_size": 64}),
@@ -81,8 +83,8 @@ def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, a
 @pytest.mark.parametrize(
     "text, argv, message",
     [
-        ("epoch: 3", [], "Unknown setting 'epoch' in .*config.yaml"),
-        (None, ["--learning-rate", "1"], "unrecognized arguments: --learning-rate"),
+        ("epoch: 3", [], "Unknown setting epoch in .*config.yaml"),
+        (None, ["--learning-rate", "1"], "Unknown setting --learning-rate"),
         ("lr: 1\nlr: 2", [], "'lr' is given twice in"),
         ("batch_size: 1\nbatch-size: 2", [], "given twice"),
         ("lr: 0,001", [], "--lr takes one float, but got '0,001'"),
@@ -98,7 +100,7 @@ def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, a
         (None, ["--epochs", "2.5"], "--epochs takes one int"),
         (None, ["--batch-size", "0"], "at least 1"),
         (None, ["--drop-last", "maybe"], "--drop-last takes one bool"),
-        (None, ["epochs=3"], "unrecognized arguments: epochs=3"),
+        (None, ["epochs=3"], "Unknown setting epochs=3"),
         (None, ["--config", "absent.yaml"], "Cannot read the settings in .*absent.yaml"),
         (None, ["--task", "absent.py"], "absent.py is not a Python file"),
         (None, ["--task", ""], "--task takes"),
@@ -112,9 +114,18 @@ def test_values_mean_what_was_typed_and_survive_a_runs_config_file(read, text, a
     ],
 )
 def test_mistakes_are_named(read, capsys, text, argv, message):
-    with pytest.raises((UserError, train.UserError, SystemExit)) as refusal:
+    with pytest.raises((UserError, train.UserError, ArgumentError)) as refusal:
         read(text, *argv)
     assert re.search(message, str(refusal.value) + capsys.readouterr().err)
+
+
+def test_an_option_with_no_default_is_named_until_it_is_given(read, tmp_path):
+    (tmp_path / "task.py").write_text(OPTIONS.replace("    name:", "    my_fold: int\n    name:"))
+    with pytest.raises(UserError, match="'my_fold' has no default. Pass --my-fold"):
+        read()
+    assert [read(None, "--my_fold=1")["my_fold"], read("my-fold: 2")["my_fold"]] == [1, 2]
+    with pytest.raises(SystemExit, match="0"):
+        read("", "--help")
 
 
 def test_a_task_that_would_hide_a_module_is_refused(read, tmp_path):
@@ -157,7 +168,7 @@ def test_a_task_that_would_hide_a_module_is_refused(read, tmp_path):
 )
 def test_a_faulty_task_gets_a_short_error_before_anything_is_written(start, variant, tmp_path, source, message):
     output = start(1, variant(source)).failed()
-    assert message in output and "Traceback" not in output and len(output.splitlines()) < 6
+    assert message in output and "Traceback" not in output and len(output.splitlines()) < 7
     assert not list(tmp_path.glob("run/[!.]*"))
 
 

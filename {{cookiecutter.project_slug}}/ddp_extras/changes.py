@@ -16,8 +16,8 @@ from ddp_extras import UserError
 from ddp_extras.checkpoints import Checkpoint
 from ddp_extras.history import fit_the_end
 from ddp_extras.notices import say
-from ddp_extras.settings_checks import defaults_of
 from ddp_extras.settings import MAY_CHANGE_ON_RESUME
+from ddp_extras.settings_checks import defaults_of
 from ddp_extras.weights import complete_weights, plain_name
 
 Changes = dict[str, tuple[Any, Any]]  # now, and in the checkpoint
@@ -112,8 +112,10 @@ def fit_progress(saved: Checkpoint, run: Any, changed: Changes) -> None:
         progress.best, progress.validations_since_best = None, 0  # earlier scores cannot be compared with new ones
         for name, plateau in parts_of(run, ReduceLROnPlateau).items():
             saved[name] = plateau.state_dict()
-    if "train data length" in changed and run.header["epoch_steps"]:  # or the epochs and the schedule would end apart
-        progress.epoch, progress.step_in_epoch = divmod(progress.step, run.header["epoch_steps"])
+    now, before = run.header["epoch_steps"], saved.get("epoch_steps")
+    were_equal = not before or progress.step == progress.epoch * before + progress.step_in_epoch  # see sample_order
+    if "train data length" in changed and now and were_equal:  # or the epochs and the schedule would end apart
+        progress.epoch, progress.step_in_epoch = divmod(progress.step, now)
 
 
 def fit_model(saved: Checkpoint, run: Any) -> None:

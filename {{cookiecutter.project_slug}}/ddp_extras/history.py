@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from torch import Tensor
 
 from ddp_extras import UserError
@@ -41,6 +42,7 @@ class FolderKeeper:
         self.run, self.job, self.folder = run, job, run.folder
         self.plain_save, self.plain_write_log = self.folder.save, self.folder.write_log
         self.folder.save, self.folder.write_log, self.folder.read = self.save, self.write_log, self.read
+        self.settings_folder = None  # where this launch has written config.yaml
         self.lock = (self.folder.path / ".lock").stat()
         self.board = Board(self.folder.path, job.cleanup) if importlib.util.find_spec("tensorboard") else None
         if (kept := self.kept()) and not (self.folder.path / "last.pt").exists():
@@ -68,21 +70,28 @@ class FolderKeeper:
         best, aside = self.folder.path / "best.pt", best_before_end(self.run)
         if name == "best.pt" and self.run.is_over() and best.exists():
             best.replace(aside)
-        copies = [f"step-{checkpoint['progress']['step']}.pt"] if keep and name == "last.pt" else []
-        for each in (name, *copies):
-            with naming_failure(self.folder.path / each):
-                self.plain_save(each, checkpoint)
+        self.write(name, checkpoint)
         if name == "last.pt":  # it comes again only after a regular validation
             aside.unlink(missing_ok=True)
-        for file in self.kept()[:-keep] if copies else []:
-            file.unlink()
+        if keep and name == "last.pt":
+            self.write(f"step-{checkpoint['progress']['step']}.pt", checkpoint)
+            for file in self.kept()[:-keep]:
+                file.unlink()
+
+    def write(self, name: str, checkpoint: Checkpoint) -> None:
+        with naming_failure(self.folder.path / name):
+            self.plain_save(name, checkpoint)
+            if self.settings_folder != self.folder.path:
+                draft = self.folder.path / f".{name}.draft"
+                draft.write_text(yaml.safe_dump(checkpoint["settings"], sort_keys=False))
+                draft.replace(self.folder.path / "config.yaml")
+        self.settings_folder = self.folder.path
 
     def save_elsewhere(self, checkpoint: Checkpoint) -> None:
         lost = self.folder.path
         self.folder.path = lost.with_name(f"{lost.name}-rescued-{os.urandom(2).hex()}")
         self.folder.path.mkdir(parents=True)
-        checkpoint["settings"]["out_dir"] = str(self.folder.path)
-        self.plain_save("last.pt", checkpoint)
+        self.write("last.pt", checkpoint | {"settings": checkpoint["settings"] | {"out_dir": str(self.folder.path)}})
         raise UserError(
             f"{lost} was deleted or moved while this job ran, so it stops, and leaves that path alone. "
             f"Its state is saved. To resume, repeat the command with --out-dir {self.folder.path}"
@@ -176,7 +185,8 @@ def fit_the_end(run: Any, on_rank_zero: Callable[..., Any], has_new_test: bool) 
         advice = "It stopped early, by --patience." if is_early else "Raise --epochs or --max-steps to extend it."
         say(f"The run in {path} is finished. {advice}")
         run.validate_and_save, run.finish = lambda score: None, lambda score: row | {"out_dir": path}
-    elif not on_rank_zero(restore_best, run):  # then the next weights to be validated are the best
+    elif not on_rank_zero(restore_best, run) and progress.validated_step:
+        say(f"{path} has no best.pt, so the next weights to be validated take its place.")
         progress.best = None
         progress.validated_step = 0 if run.is_over() else progress.validated_step
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import MISSING, fields, is_dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 import yaml
 
@@ -15,7 +17,7 @@ from ddp_extras import UserError
 
 LARGEST_YAML = 100_000  # bytes
 MOST_YAML_VALUES = 10_000
-DEEPEST_YAML = 5
+MOST_YAML_ALIASES = 10  # of lists and mappings
 AT_LEAST_ONE = """epochs max_steps batch_size micro_batch_size decay_every validate_every validate_every_steps patience
     log_every""".split()
 AT_LEAST_ZERO = """max_hours micro_batch_budget skip_bad_steps lr momentum weight_decay clip_norm ema_decay warmup_steps
@@ -52,12 +54,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(LARGEST_YAML + 1)
         if len(content) > LARGEST_YAML or not is_modest_yaml(content):
-            raise UserError(
-                f"{path} is too much for a settings file, whose limits are {LARGEST_YAML:,} bytes, "
-                f"{MOST_YAML_VALUES:,} values with aliases written out, and {DEEPEST_YAML} levels of nesting."
-            )
+            limits = f"{LARGEST_YAML:,} bytes, {MOST_YAML_VALUES:,} values and {MOST_YAML_ALIASES} aliases of lists"
+            raise UserError(f"{path} is too much for a settings file, whose limits are {limits}.")
         texts = yaml.load(content, yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the settings in {path}: {error}") from None
     if texts and not isinstance(texts, dict):
         raise UserError(f"{path} must hold lines of the form 'name: value', with a space after the colon.")
@@ -69,39 +69,33 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def is_modest_yaml(content: bytes) -> bool:
-    """Aliases of aliases, or deep nesting, can make a small file take minutes to read."""
-    values = 0
-    sizes: dict[str | None, int] = {}  # of what each anchor stands for
-    opened: list[tuple[str | None, int]] = []  # each open list or mapping's anchor, and the values before it
-    for event in yaml.parse(content, yaml.BaseLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if values > MOST_YAML_VALUES or len(opened) > DEEPEST_YAML:
-            return False
-    return True
+    """Aliases of aliases can make a small file take minutes to read."""
+    events = list(islice(yaml.parse(content, yaml.BaseLoader), MOST_YAML_VALUES + 1))
+    lists = {event.anchor for event in events if isinstance(event, yaml.CollectionStartEvent)}
+    aliases = [event for event in events if isinstance(event, yaml.AliasEvent) and event.anchor in lists]
+    return len(events) <= MOST_YAML_VALUES and len(aliases) <= MOST_YAML_ALIASES
 
 
-def checked_options(options: Any, config: Any, texts: dict[str, Any]) -> Any:
-    """Return the task's Options class, ready to be filled from `texts`."""
+def checked_options(options: Any, config: Any, texts: dict[str, Any], argv: Sequence[str] = ()) -> Any:
+    """Return the task's Options class, ready to be filled from `texts` and `argv`."""
     if not is_dataclass(options):
         raise UserError("The task's Options must be a dataclass. Put @dataclass above it, and give each field a type.")
-    kinds = get_type_hints(options)
+    kinds, flags = get_type_hints(options), {word.partition("=")[0] for word in argv}
     for name, default in defaults_of(options).items():
         if hasattr(config, name):
             raise UserError(f"The task's option '{name}' is already a setting of train.py. Rename it in Options.")
+        is_given = name in texts or flags & {flag(name), flag(f"no_{name}"), "-h", "--help"}
+        if default is MISSING and options.__dataclass_fields__[name].init and not is_given:
+            raise UserError(f"The task's option '{name}' has no default. Pass {flag(name)}, or set it in config.yaml.")
         if kinds[name] in (list, tuple) and isinstance(default, kinds[name]) and default:
             options.__annotations__[name] = kinds[name][type(default[0])]  # the default shows the items' type
         if name in texts and str(texts[name]).replace("'", "") == str(default).replace("'", ""):
             del texts[name]  # so that a default of any type, such as a dict, survives being stored as text
     for name, kind in (kinds | get_type_hints(config)).items() if texts["config"] else ():
-        text, allowed = texts.get(name), (kind, *get_args(kind))
+        text = None if flag(name) in flags else texts.get(name)
         if kind in (str, str | None) and isinstance(text, list | dict):
             raise UserError(f"{flag(name)} takes one text, but got {text}. If that is the text, put it in quotes.")
-        if Path in allowed and isinstance(text, str) and "$" in text and not Path(text).expanduser().exists():
+        if kind in (Path, Path | None) and "$" in str(text) and not Path(str(text)).expanduser().exists():
             raise UserError(f"Nothing expands the $ in {text} in {texts['config']}. Write it out, or use {flag(name)}.")
     return options
 
