@@ -37,6 +37,7 @@ def draw(seed):
         traits.micro = [chance.randint(1, traits.batch_size)] * 2
     if traits.source in ("stream", "lanes") and traits.schedule == "step":
         traits.schedule = "linear"
+    traits.has_queue = chance.random() < 0.4  # that after_step fills
     return traits
 
 
@@ -63,6 +64,7 @@ class Net(nn.Module):
             self.norm = nn.BatchNorm1d(3).requires_grad_(False).eval()
         if traits.buffer == "spectral":
             nn.utils.parametrizations.spectral_norm(self.head)
+        self.queue = nn.Buffer(torch.zeros(3))
         self.cache = nn.Buffer(torch.zeros(0), persistent=False)
 
     def forward(self, x):
@@ -71,7 +73,7 @@ class Net(nn.Module):
             self.cache = torch.ones(len(x), dtype=x.dtype)
         if traits.buffer in ("counter", "local") and self.training:
             self.state.add_(0.05 if traits.buffer == "counter" else x.mean(0) / 10)
-        hidden = self.first(x).tanh() + (self.state if hasattr(self, "state") else 0)
+        hidden = self.first(x).tanh() + self.queue / 4 + (self.state if hasattr(self, "state") else 0)
         is_rare = x[:, :1] > 1
         if traits.part in ("rare", "sparse") and is_rare.any():
             hidden = hidden + is_rare * self.extra((x[:, 1] > 0).long() * 0)
@@ -139,7 +141,10 @@ class Task:
             "class weights": lambda: {"loss": losses, "weight": weights[y]},
             "scalar": lambda: {"loss": losses[y > 0].mean(), "count": (y > 0).sum()},
             "batch_loss": lambda: {"_losses": losses},
-        }[kind]()
+        }[kind]() | {"_keys": logits[:, 0]}
+
+    def after_step(self, model, outputs, context):
+        model.queue = torch.cat([model.queue, outputs["_keys"].detach()])[-3:]
 
     def batch_loss(self, outputs):
         return outputs["_losses"].logsumexp(0)
@@ -161,7 +166,7 @@ class Task:
             self.traits.schedule != "own"
         )
         names = "load_data sample_sizes build_collate build_model before_step step batch_loss"
-        names += " build_optimizer build_scheduler"
+        names += " build_optimizer build_scheduler" + " after_step" * self.traits.has_queue
         return {name: getattr(self, name) for name in names.split() if name not in absent}
 
 
@@ -201,6 +206,8 @@ def plain_loop(traits):
                 gradient.mul_(min(1, traits.clip / (norm + 1e-6)))
             for optimizer in optimizers:
                 optimizer.step()
+            if traits.has_queue:
+                task.after_step(model, {"_keys": logits[:, 0]}, None)
             average.module.cache = model.cache  # torch cannot follow a buffer that grows
             average.update_parameters(model)
         for scheduler in schedulers:

@@ -44,14 +44,16 @@ FIXES = {  # by a pattern in the error's text
     r"(\w+).step.. missing 1 required positional argument: 'closure": (
         r"\1 needs a closure. Use another optimizer, or pass one around compute_gradients in train.py."
     ),
-    "Default process group has not been": "batch_loss, after_step and metrics need no collective: delete it there.",
     "HeteroDataBatch' has no attribute 'batch": "A heterogeneous batch has one for each type: batch[node_type].batch.",
     "Unsupported global": "Checkpoints and other ranks take plain values only. Use tensors, float() or .tolist().",
 }
-UNEQUAL_WIDTHS = (
-    "If step returns that, it has another width in each micro-batch, and cannot be joined. "
-    "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
-)
+FIXES_ON_JOINED_OUTPUTS = {  # for the task's functions that get the outputs of all ranks
+    "KeyError": (
+        "If step returns that, it has another width in each micro-batch, and cannot be joined. "
+        "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
+    ),
+    "Default process group": "This function gets the outputs of all ranks already. Delete the collective.",
+}
 
 
 def explain_error(error: BaseException) -> str:
@@ -62,10 +64,10 @@ def explain_error(error: BaseException) -> str:
     calls = {frame.f_code.co_name: frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)}
     if known := explain_launch_error(error, calls):
         return known
-    matches = ((re.search(rf"\b(?:{pattern})\b", str(error)), fix) for pattern, fix in FIXES.items())
+    fixes = FIXES | FIXES_ON_JOINED_OUTPUTS if calls.keys() & {"metrics", "batch_loss", "after_step"} else FIXES
+    text = f"{type(error).__name__}: {error}"
+    matches = ((re.search(rf"\b(?:{pattern})\b", text), fix) for pattern, fix in fixes.items())
     fix = next((match.expand(fix) for match, fix in matches if match), "")
-    if isinstance(error, KeyError) and calls.keys() & {"metrics", "batch_loss", "after_step"}:
-        fix = UNEQUAL_WIDTHS
     if not fix and (isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)):
         return f"{PEER_LOST}\n  ({str(error)[:200].splitlines()[0]})"
     return ("".join(traceback.format_exception(error)) + fix).rstrip()

@@ -134,7 +134,7 @@ class Guards:
 
     def check_same_parameters(self) -> None:
         if names := [name for name, p in self.model.named_parameters() if self.parameters.get(name) is not p]:
-            advice = "Make it in build_model."
+            advice = "Make it in build_model. To give it new values, use .data.copy_()."
             raise UserError(f"{listed(names)} was made or replaced after the start, so nothing trains it. {advice}")
 
     def share_buffers(self, statistics: bool) -> None:
