@@ -40,17 +40,19 @@ def open_inputs(trained: Trained, name: str, inputs: Any) -> Any:
 
 
 def check_batch(trained: Trained, batch: Any) -> None:
-    known = trained.graph_types()
+    full_graph = trained.checkpoint["batching"].get("full_graph")
+    known = {(): full_graph} if full_graph else trained.graph_types()
     found = {place: graph for place, graph in graphs.graphs_in(batch).items() if place in known} if known else {}
     for place, graph in found.items():
-        if unknown := [store._key for store in graph.stores if store._key not in known[place]]:
+        stores = {store._key: store for store in graph.stores}
+        if unknown := [key for key in stores if key not in known[place]]:
             raise UserError(f"The model has never seen the types {unknown}. Drop them, or train with them.")
-        for store in graph.stores:
-            lacking = [name for name in INPUT_NAMES if name in known[place][store._key] and name not in store]
+        for key, names in known[place].items():
+            lacking = [name for name in INPUT_NAMES if name in names and name not in stores.get(key, ())]
             if lacking and not trained.config.accept_changes:
                 raise UserError(
-                    f"The inputs have no '{lacking[0]}' for {store._key or 'the graph'}, but the training data had. "
-                    f"Add it. If the model does not read it, {TO_GO_ON}."
+                    f"The inputs have no '{lacking[0]}' for {key or 'the graph'}, but the training data had. "
+                    f"Add it. If the model does not need it, {TO_GO_ON}."
                 )
 
 
@@ -70,7 +72,7 @@ class BatchMaker:
         inputs = given = [samples] if is_one_graph(samples) else samples
         if task.load_inputs and "samples" in inspect.signature(task.load_inputs).parameters:
             inputs = task.load_inputs(options, self.trained.checkpoint["spec"], samples=given)
-        elif is_one_graph(samples) and self.trained.checkpoint["batching"].get("is_full_batch"):
+        elif is_one_graph(samples) and self.trained.checkpoint["batching"].get("full_graph"):
             inputs = samples
         if is_one_graph(inputs):
             return [inputs], itemgetter(0)

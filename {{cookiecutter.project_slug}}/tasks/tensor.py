@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import StackDataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from example.tables import Table, generated_table, read_table, refuse_near_twins, table_in_memory
 
@@ -99,7 +99,8 @@ def load_inputs(options: Options, spec: dict[str, Any], samples: Any = None) -> 
         raise SystemExit(
             f"{options.data}: column '{table.label}' is no feature and no label. Remove it, or add a header."
         )
-    return StackDataset(table.features, StackDataset(**table.ids)) if table.ids else TensorDataset(table.features)
+    ids = [dict(zip(table.ids, row, strict=True)) for row in zip(*table.ids.values(), strict=True)]
+    return list(zip(table.features, ids, strict=True)) if ids else TensorDataset(table.features)
 
 
 def load_test(options: Options, spec: dict[str, Any]) -> TensorDataset:

@@ -37,10 +37,8 @@ def processed_file(root: Path) -> Path:
     found = [*root.glob("processed/[!.]*.pt"), *root.glob("*/processed/[!.]*.pt")]
     found = sorted(file for file in found if file.stem not in ("pre_filter", "pre_transform"))
     if len(found) != 1:
-        raise SystemExit(
-            f"{root} has {len(found)} processed files of a PyG dataset {[str(file) for file in found[:5]]}. "
-            "Give --data one file, such as that of torch.save(list(dataset), path)."
-        )
+        held = ", ".join(map(str, found[:5])) or "no processed/NAME.pt of a PyG dataset, and no TU file NAME_A.txt"
+        raise SystemExit(f"{root} holds {held}. Give --data one file, such as that of torch.save(list(dataset), path).")
     return found[0]
 
 

@@ -52,6 +52,7 @@ def read_table(
     if columns is None and is_npz and "label" not in frame:
         refuse(path, f"there are no labels. Save them as the array '{label or 'y'}'.")
     label = None if is_npz else label
+    name: str | None
     if columns is None:
         name, id_names = find_label_and_ids(path, frame, label, id_columns)
     else:
@@ -62,7 +63,10 @@ def read_table(
     labels = [] if name is None else label_texts(frame.pop(name))
     if columns is None and (frame.shape[1] == 0 or "" in labels or len(set(labels)) > max(20, len(labels) // 2)):
         problem = f"data row {labels.index('') + 1} has no label" if "" in labels else "no features, or no classes"
-        refuse(path, f"{problem}. Is '{name}' the label? If not, pass --label.")
+        about_ids = (
+            f" If {id_names} are features, pass --id-columns with no name." if frame.shape[1] == 0 and ids else ""
+        )
+        refuse(path, f"{problem}. Is '{name}' the label? If not, pass --label.{about_ids}")
     features, names = features_of(path, frame, columns)
     return Table(features, labels, names, name, ids, sorted(set(range(1, frame.index[-1] + 1)) - set(frame.index)))
 
