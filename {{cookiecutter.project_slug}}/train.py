@@ -984,8 +984,8 @@ def meet_other_ranks(address: str, port: int) -> dist.Store:
     """Torch would say only "1/2 clients joined". This names the ranks that are missing."""
     if torch.multiprocessing.parent_process() and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("mp.spawn ran inside torchrun, so ranks are doubled. Drop mp.spawn, and call main() directly.")
-    if port and job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or torchrun serves it
-        # The store has no authentication, so on one machine it listens on loopback alone.
+    if port and job.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" and not hasattr(job, "server"):
+        # Unless torchrun serves it. The store has no authentication, so on one machine it listens on loopback alone.
         listener = socket.create_server((address if address == "127.0.0.1" else "", port)).detach()
         libuv = torch.__version__ >= "2.8"  # before that, it could not take over a socket
         job.server = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener, use_libuv=libuv)

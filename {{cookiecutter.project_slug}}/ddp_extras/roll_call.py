@@ -53,11 +53,11 @@ def reach_store(address: str, port: int, timeout: float) -> socket.socket:
             errors.append(error)
 
 
-def call_roll(server: dist.Store, me: Member, timeout: float) -> tuple[dist.Store, list[Member]]:
-    """Return this attempt's part of the store, and its members. Keys outlive torchrun's restarts."""
+def call_roll(server: dist.Store, me: Member, timeout: float, has_met: bool) -> tuple[dist.Store, list[Member]]:
+    """Return this attempt's part of the store, and its members. Keys outlive restarts, and a sweep's trials."""
     store: Any = None
     joined = None
-    outlives_ranks = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    outlives_ranks = has_met or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
     def members() -> list[Member]:
         return sorted(Member(*json.loads(line)) for line in store.get("members").splitlines())
