@@ -64,8 +64,9 @@ def offset_and_scale(parts: list[Tensor]) -> Tensor:
     """Only columns of a size that would hinder learning are changed."""
     values = torch.cat([part for part in parts if len(part)] or [torch.zeros(1, parts[0].shape[1])])
     largest, spread = values.abs().amax(0), values.std(0, correction=0)
-    is_sparse = values.count_nonzero(0) < 0.9 * len(values)  # such as a word's share of a text
-    is_awkward = (largest > 5) | (largest < torch.where(is_sparse, 0.001, 0.05))
+    # Words' shares of a text are all small. To enlarge some of them would drown the others.
+    is_bag_of_words = values.shape[1] > 100 and values.count_nonzero() < values.numel() / 2
+    is_awkward = (largest > 5) | (largest < (0.001 if is_bag_of_words else 0.05))
     scale = torch.maximum(spread, (values.amax(0) - values.amin(0)) / 8)  # a rare value must not blow up
     return torch.stack([values.mean(0) * is_awkward, scale.where(is_awkward & (scale > 0), 1)])
 
