@@ -26,7 +26,12 @@ def chosen_rows(dataset: Any) -> Tensor:
     return chosen_rows(dataset.dataset)[torch.as_tensor(dataset.indices, dtype=torch.long)]
 
 
-def read_rows(dataset: Any, rows: Tensor | None, samples: Sequence[int]) -> list[Tensor]:
-    """The batch that default_collate would make of a TensorDataset's samples, or of a Subset's `rows` of it."""
-    index = as_index(samples) if rows is None else rows[as_index(samples)]
+def read_rows(dataset: Any, samples: Any) -> list[Tensor]:
+    """The batch that default_collate would make of these samples of a TensorDataset, or of a Subset of one."""
+    if type(dataset) is Subset:  # its indices are read each time, since a task may change them
+        rows = dataset.indices
+        return read_rows(
+            dataset.dataset, rows[samples].tolist() if torch.is_tensor(rows) else [rows[n] for n in samples]
+        )
+    index = as_index(samples)
     return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]

@@ -15,6 +15,8 @@ WHAT_IS_USED = (
     "the loader provides its dataset and collate function. Its batch size, order, drop_last, workers and "
     "worker_init_fn are not used: see --batch-size, --no-shuffle, --drop-last and --workers."
 )
+# In these loaders of PyG, a sample does not depend on the others in its batch.
+SPLITTABLE = ("DataLoader", "DenseDataLoader", "DataListLoader", "NodeLoader", "LinkLoader", "TemporalDataLoader")
 
 
 def take_apart(name: str, loader: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -22,7 +24,7 @@ def take_apart(name: str, loader: Any) -> tuple[Any, Any, dict[str, Any]]:
     if type(loader.batch_sampler) is not data.BatchSampler:
         raise UserError(
             f"The {name} loader makes its batches in its own way (batch_sampler, or batch_size=None), which ranks "
-            "cannot share. Return a dataset of single samples; sample_sizes groups them by length."
+            "cannot share. Return a dataset of single samples; sample_order or sample_sizes can group them."
         )
     sampler = loader.sampler
     takes_each_once = type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
@@ -31,7 +33,7 @@ def take_apart(name: str, loader: Any) -> tuple[Any, Any, dict[str, Any]]:
     if not takes_each_once and not isinstance(loader.dataset, data.IterableDataset):
         raise UserError(
             f"The {name} loader has its own {type(sampler).__name__}, which cannot be shared or resumed. "
-            "Use sample_weights for weighted sampling, or a Subset for a part of the data."
+            "Use sample_weights for weighted sampling, sample_order for any order, or a Subset for a part of the data."
         )
     if is_pyg_loader(loader, "NodeLoader", "LinkLoader"):
         return loader.dataset, partial(sample_neighbourhood, loader), {}
@@ -43,6 +45,12 @@ def take_apart(name: str, loader: Any) -> tuple[Any, Any, dict[str, Any]]:
     if type(loader).__iter__ is not data.DataLoader.__iter__:
         raise UserError(f"The {name} loader, a {type(loader).__name__}, iterates in its own way. Return its dataset.")
     return loader.dataset, None if loader.collate_fn is data.default_collate else loader.collate_fn, {}
+
+
+def whole_batch_size(loader: Any) -> int | None:
+    """The size of a batch that must not be split: two halves of a subgraph would lack the edges between them."""
+    is_plain = type(loader) is data.DataLoader or loader.collate_fn is data.default_collate
+    return None if is_plain or is_pyg_loader(loader, *SPLITTABLE) else loader.batch_size
 
 
 def is_pyg_loader(loader: Any, *class_names: str) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import torch
@@ -69,6 +70,30 @@ class PackedGraphs:
         owners = torch.arange(len(index)).repeat(len(sizes)).index_select(0, cell_of_row)
         totals = ends[:, -1].tolist()
         return list(zip(rows.split(totals), owners.split(totals), ends.unbind(), strict=True))
+
+
+class Originals:
+    """What a dataset's graphs held when they were packed. Those that have changed must be read from the dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.base = dataset, under_subsets(dataset)
+        self.is_list = isinstance(self.base, list | tuple)  # else it is an InMemoryDataset, which has one storage
+        self.values = [self.values_of(number) for number in range(len(dataset) if self.is_list else 1)]
+        self.versions = [[x._version for x in values if isinstance(x, Tensor)] for values in self.values]
+
+    def values_of(self, number: int) -> list[Any]:
+        graph = self.dataset[number] if self.is_list else self.base._data
+        values = [value for store in graph.stores for value in store._mapping.values()]
+        return values if self.is_list else [*values, self.base.transform, self.base._indices]
+
+    def have_changed(self, samples: Sequence[int]) -> bool:
+        for number in samples if self.is_list else [0]:
+            now, before = self.values_of(number), self.values[number]
+            if len(now) != len(before) or not all(map(is_, now, before)):
+                return True
+            if [x._version for x in now if isinstance(x, Tensor)] != self.versions[number]:  # changed in place
+                return True
+        return False
 
 
 def gather_column(column: Column, index: Tensor, rows: Tensor, owners: Tensor) -> tuple[Any, Tensor | None]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ddp_extras import graphs
+from ddp_extras.packed_graphs import Originals
 from ddp_extras.workers import read_aside
 
 
@@ -48,14 +49,21 @@ def scan_share(split: Any, rank: int, ranks: int) -> tuple[graphs.Layouts, dict[
     return graphs.layouts_of(chain([first], samples(numbers))), sizes
 
 
-def batch_as_graphs(split: Any, graph_collate: Any, types: graphs.Types, most_bytes: float | None) -> None:
-    """Graphs that are stored in memory are packed, if no copy of over `most_bytes` is needed."""
+def batch_as_graphs(
+    split: Any, graph_collate: Any, types: graphs.Types, most_bytes: float | None, may_change: bool
+) -> None:
+    """Graphs that are stored in memory are packed, if no copy of over `most_bytes` is needed.
+
+    Not if the task has a place to change them: a change through NumPy or `.data` leaves no trace in a tensor.
+    """
     trial = [*split.examples, len(split) // 2, len(split) - 1][: len(split)]
     batchers = read_aside(split, partial(try_batchers, split, graph_collate, types, trial))
     split.collate, split.is_padded = partial(graphs.collate_nested, batchers), False
-    may_pack = split.in_memory and () in types and not split.pyg_options and len(split) > 1
+    may_pack = split.in_memory and () in types and not split.pyg_options and len(split) > 1 and not may_change
     if may_pack and (most_bytes is not None or graphs.own_columns(split.dataset)):
-        split.read_whole = batchers[()].pack(split.dataset, trial, most_bytes or 0)
+        with suppress(RuntimeError):  # tensors from inference_mode do not count their changes
+            packed = batchers[()].pack(split.dataset, trial, most_bytes or 0)
+            split.originals, split.read_whole = packed and Originals(split.dataset), packed
 
 
 def try_batchers(split: Any, graph_collate: Any, types: graphs.Types, trial: list[int]) -> Any:

@@ -24,6 +24,11 @@ def largest_first(sizes: Tensor, samples: Sequence[int]) -> tuple[list[float], l
     return ordered.tolist(), index[places].tolist()
 
 
+def cut_whole(size: int, most: int, samples: Sequence[int]) -> Parts:
+    """Into parts of just this size, as a loader does."""
+    return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
+
+
 def cut_in_order(sizes: Tensor, budget: float, is_padded: bool, most: int, samples: Sequence[int]) -> Parts:
     """Begin a new part whenever the next sample would pass the budget, or `most` samples."""
     parts: Parts = [[]]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from ddp_extras import UserError, advice, graphs, loaders, orders, scanning, sizes, streams
-from ddp_extras.indices import chosen_rows, read_rows, under_subsets
+from ddp_extras.indices import read_rows, under_subsets
 from ddp_extras.notices import listed, say
 from ddp_extras.workers import for_transport
 
@@ -34,28 +35,44 @@ def extend_splits(
     job: Any,
 ) -> dict[str, Any]:
     """Replace the splits. Return what checkpoints must remember, to come back as `stored`. Every rank calls this."""
-    batching = {"plain_order": stored.get("plain_order", False), "lane_size": stored.get("lane_size")}
+    batching = {"plain_order": False, "lane_size": None, "stream_place": {}, "order_checksum": {}}
+    batching = {name: stored.get(name, default) for name, default in batching.items()}
     for name, plain in list(splits.items()):
         split = splits[name] = extended(name, data[name], plain, job)
-        vars(split).update(config=config, batching=batching, seed_everything=seed_everything)
+        vars(split).update(config=config, batching=batching, seed_everything=seed_everything, data=data)
         seed_everything(config.seed, "scan", name)
         if task.sample_sizes and (given := task.sample_sizes(data, name)) is not None:
             split.sizes, split.is_padded = one_for_each_sample(split, "sizes", given), True
         if name == "train" and task.sample_weights:
             split.weights = one_for_each_sample(split, "weights", task.sample_weights(data))
-        if streams.is_stream(split.dataset):
-            split.collate = split.collate or partial(graphs.collate_unscanned, graph_collate=graph_collate, known={})
-            streams.check_stream(split, config.batch_size, config.micro_batch_size or 3)
-    batching |= extend_for_graphs(splits, config, stored, graph_collate, all_gather, job)
+        if name == "train" and task.sample_order:
+            split.tasks_order = orders.TasksOrder(partial(task.sample_order, data), split, all_gather)
+    own_collates = [name for name, split in splits.items() if split.collate or split.pyg_options]
+    batching["has_loader_collate"] = any(isinstance(data[name], DataLoader) for name in own_collates)  # for predict.py
+    for split in (split for split in splits.values() if streams.is_stream(split.dataset)):
+        split.collate = split.collate or partial(graphs.collate_unscanned, graph_collate=graph_collate, known={})
+        streams.check_stream(split, config.batch_size, config.micro_batch_size or 3)
+    batching |= extend_for_graphs(splits, task, config, stored, graph_collate, all_gather)
     for split in splits.values():
-        split.cut_by_size = choose_cut(split, config, job, keeps_order=bool(task.batch_loss or task.after_step))
+        split.cut_by_size = choose_cut(split, keeps_order=bool(task.batch_loss or task.after_step))
     if "train" in splits:
-        check_training(splits["train"], data["train"], config)
+        check_training(splits["train"], config)
         splits["train"].has_lanes = any(streams.has_lanes(split.dataset) for split in splits.values())
+        if splits["train"].is_full_batch:  # for predict.py
+            batching["full_graph"] = {store._key: sorted(store) for store in data["train"].stores}
+        task.build_model = partial(build_and_suit_cut, task.build_model, splits["train"])
     if task.metrics and task.sample_sizes:
         task.metrics = partial(sizes.metrics_in_order, task.metrics, splits)
     batching["more_data"] = {name: more_to_compare(split) for name, split in splits.items()}
-    return batching  # not a copy: a stream notes its lanes' size in it later
+    return batching  # not a copy: streams and orders note their place in it later
+
+
+def build_and_suit_cut(build_model: Any, train: Any, *arguments: Any) -> Any:
+    """BatchNorm needs a fair sample in each micro-batch, so for such a model a batch is not sorted by size."""
+    model = build_model(*arguments)
+    if train.is_padded and any("BatchNorm" in kind.__name__ for x in model.modules() for kind in type(x).__mro__):
+        train.cut_by_size = choose_cut(train, keeps_order=True)
+    return model
 
 
 def more_to_compare(split: Any) -> dict[str, Any]:
@@ -69,17 +86,19 @@ def more_to_compare(split: Any) -> dict[str, Any]:
     return found
 
 
-def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
+def extended(name: str, given: Any, plain: Any, job: Any) -> Any:
     """What can be known of a split without reading a sample."""
-    collate, pyg_options = plain.collate, dict[str, Any]()
-    source = source if isinstance(source, DataLoader) else plain.dataset  # one full graph is in a list by now
-    if isinstance(source, DataLoader):
-        say(f"{name}: {loaders.WHAT_IS_USED}")
-        tasks_collate = None if collate is source.collate_fn else collate
-        source, collate, pyg_options = loaders.take_apart(name, source)
-        collate = tasks_collate or collate
+    source, collate = plain.dataset, plain.collate  # one full graph is in a list by now, and has a collate function
+    pyg_options, whole_size = dict[str, Any](), None
+    if isinstance(given, DataLoader):
+        source, loaders_collate, pyg_options = loaders.take_apart(name, given)
+        collate = loaders_collate if collate in (None, given.collate_fn) else collate
+        whole_size = loaders.whole_batch_size(given)
+        whole = f"each batch of the loader, of {whole_size} samples, is one micro-batch."
+        say(f"{name}: {whole if whole_size else loaders.WHAT_IS_USED}")
     split = new_split(StreamSplit if streams.is_stream(source) else IndexedSplit, type(plain))
-    vars(split).update(vars(plain), name=name, job=job, dataset=source, collate=collate, pyg_options=pyg_options)
+    vars(split).update(vars(plain), name=name, job=job, given=given, dataset=source, collate=collate)
+    split.pyg_options, split.is_full_batch = pyg_options, hasattr(given, "edge_subgraph")
     if streams.is_stream(source):
         return split
     if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
@@ -90,14 +109,14 @@ def extended(name: str, source: Any, plain: Any, job: Any) -> Any:
     if len(source) == 0:
         alternative = ", or leave it out" if name in ("val", "test") else ""
         raise UserError(f"The {name} data is empty. Give it samples{alternative}.")
-    base = under_subsets(source)
+    base, split.length, split.whole_size = under_subsets(source), len(source), whole_size
     split.in_memory = type(base) in (list, tuple, TensorDataset) or graphs.is_plain_in_memory(base)
     if collate is None and type(base) is TensorDataset:
-        split.read_whole = partial(read_rows, base, None if base is source else chosen_rows(source))
+        split.read_whole = partial(read_rows, source)
     return split
 
 
-def extend_for_graphs(splits: Any, config: Any, stored: Any, graph_collate: Any, all_gather: Any, job: Any) -> Any:
+def extend_for_graphs(splits: Any, task: Any, config: Any, stored: Any, graph_collate: Any, all_gather: Any) -> Any:
     """All splits get the types of all. Graphs that are slow to read are not scanned again on resuming."""
     scans: dict[str, Any] = {}
     for name, split in splits.items():
@@ -111,16 +130,21 @@ def extend_for_graphs(splits: Any, config: Any, stored: Any, graph_collate: Any,
     for name, (layouts, scanned_sizes) in scans.items():
         split = splits[name]
         split.examples = graphs.examples_in(layouts)
-        scanning.batch_as_graphs(split, graph_collate, graphs.types_of_split(types, layouts, name), most_bytes)
+        may_change = bool(task.before_step or task.after_step or hasattr(under_subsets(split.dataset), "set_epoch"))
+        own_types = graphs.types_of_split(types, layouts, name)
+        scanning.batch_as_graphs(split, graph_collate, own_types, most_bytes, may_change)
         if split.sizes is None and (name == "train" or config.micro_batch_budget):
             split.sizes = scanning.sizes_in_memory(split) if split.in_memory else scanned_sizes
         say(f"{name}: {len(split)} graphs, {'packed' if split.read_whole else 'read one by one'}")
     return {"graph_types": types, "scans": {name: scans[name] for name in scans if not splits[name].in_memory}}
 
 
-def choose_cut(split: Any, config: Any, job: Any, keeps_order: bool) -> Any:
+def choose_cut(split: Any, keeps_order: bool) -> Any:
     """A function (most, samples) that makes a batch's micro-batches, or None for equal parts in the given order."""
+    config, job = split.config, split.job
     budget, trains = config.micro_batch_budget or math.inf, split.name == "train"
+    if split.whole_size:
+        return partial(sizes.cut_whole, split.whole_size)
     if split.sizes is None:
         return None
     if split.is_padded and not keeps_order:
@@ -141,15 +165,22 @@ def one_for_each_sample(split: Any, what: str, values: Any) -> Tensor:
     return numbers
 
 
-def check_training(split: Any, source: Any, config: Any) -> None:
+def check_training(split: Any, config: Any) -> None:
+    if split.tasks_order and streams.is_stream(split.dataset):
+        raise UserError("The train data is a stream, whose samples have no numbers. Remove sample_order.")
+    if split.tasks_order and split.weights is not None:
+        raise UserError("sample_order and sample_weights both choose the samples. Remove sample_weights.")
+    if config.batch_size < len(split) and config.batch_size % (split.whole_size or 1):
+        raise UserError(
+            f"A batch of the train loader, a {type(split.given).__name__}, has {split.whole_size} samples and cannot "
+            f"be split. Pass --batch-size {split.whole_size}, or a multiple of that to give more ranks work."
+        )
     if config.micro_batch_budget and split.sizes is None:
         raise UserError("--micro-batch-budget needs the samples' sizes. Give the task sample_sizes(data, split).")
-    if config.shuffle and loaders.is_pyg_loader(source, "TemporalDataLoader"):
+    if config.shuffle and loaders.is_pyg_loader(split.given, "TemporalDataLoader") and not split.tasks_order:
         raise UserError("The train data is events in time order, which shuffling would lose. Pass --no-shuffle.")
-    if config.drop_last and 0 < len(split) < config.batch_size:
+    if config.drop_last and 0 < len(split) < config.batch_size and not (split.tasks_order or split.is_full_batch):
         raise UserError(f"--drop-last leaves none of the {len(split)} samples. Pass a smaller --batch-size.")
-    if not len(split) and config.schedule == "step":
-        raise UserError("--schedule step counts epochs, and the train stream has no length. Choose another schedule.")
 
 
 @cache
@@ -168,11 +199,17 @@ class ExtendedSplit(TrainsSplit):
     sizes: Tensor | None = None
     is_padded = False  # a micro-batch costs its largest size for each sample, and not the sum of the sizes
     cut_by_size: Any = None
+    whole_size: int | None = None  # of a loader's batches, if they cannot be split
+    tasks_order: Any = None
     has_lanes = False  # whether any of the task's splits is a stream with lanes
 
     def __reduce__(self) -> Any:
-        """For loader workers that are not forked. They need no job, which cannot be pickled."""
-        return new_split, type(self).__bases__, vars(self) | {"job": None}
+        """For loader workers that are not forked. They need none of these, which may not be picklable."""
+        return (
+            new_split,
+            type(self).__bases__,
+            vars(self) | dict.fromkeys(("job", "data", "given", "tasks_order", "training_order")),
+        )
 
     def cut(self, most: int, samples: Any) -> Any:
         return self.cut_by_size(most, samples) if self.cut_by_size else super().cut(most, samples)
@@ -181,26 +218,39 @@ class ExtendedSplit(TrainsSplit):
         if (config.deterministic or self.has_lanes) and not config.micro_batch_size:  # it must not follow the ranks
             size = saved["settings"]["micro_batch_size"] if saved else max(3, math.ceil(config.batch_size / 8))
             config = replace(config, micro_batch_size=size)
-        return super().choose_lengths(config, saved)
+        if not self.tasks_order:
+            return super().choose_lengths(replace(config, drop_last=False) if self.is_full_batch else config, saved)
+        steps = self.tasks_order.count_steps(config)
+        size = super().choose_lengths(replace(config, drop_last=False), saved)[0].micro_batch_size
+        lengths = {"epoch_steps": steps[0], "total_steps": min(sum(steps), config.max_steps or math.inf)}
+        return replace(config, epochs=config.epochs or len(steps), micro_batch_size=size), lengths
 
     def name_idle_ranks(self, config: Any) -> None:
-        parts = math.ceil(min(config.batch_size, len(self) or math.inf) / config.micro_batch_size)
+        samples = config.batch_size if self.tasks_order else min(config.batch_size, len(self) or math.inf)
+        parts = math.ceil(samples / (self.whole_size or config.micro_batch_size))
         if parts < self.job.size:
             say(f"A step has {parts} micro-batch(es), so {self.job.size - parts} rank(s) will never have work.")
 
 
 class IndexedSplit(ExtendedSplit):
     hands_over_errors = False  # in place of a batch that cannot be read, so that its step can be skipped
+    originals: Any = None  # of packed graphs
+    training_order: Any = None
 
     def fetch(self, micro: Any) -> Any:
-        if self.read_whole:
+        if self.read_whole and not (self.originals and self.originals.have_changed(micro.samples)):
             return for_transport(self.read_whole(micro.samples))
         try:
             return for_transport(super().fetch(micro))
         except Exception as error:
-            culprits = [number for number in micro.samples if self.is_unreadable(number)] or micro.samples
-            where = f"That was in reading {self.name} sample {listed(culprits)}."
-            message = f"{advice.explain_error(error).rstrip()}\n{where}"
+            message = advice.explain_error(error).rstrip()
+        if culprits := [number for number in micro.samples if self.is_unreadable(number)]:
+            message += f"\nThat was in reading {self.name} sample {listed(culprits)}."
+        else:
+            message += (
+                f"\nThat was in batching {self.name} samples {listed(micro.samples)}. A batch is split before it is "
+                "collated. If the collate function needs pairs or a fixed size, pass that as --micro-batch-size."
+            )
         if self.hands_over_errors:
             return UserError(message)
         raise UserError(f"{message} Fix or remove it; a run then resumes with --accept-changes.")
@@ -212,6 +262,9 @@ class IndexedSplit(ExtendedSplit):
         return True
 
     def order(self, epoch: int, shuffle: bool) -> Any:
+        self.check_same_samples()
+        if self.training_order:
+            return self.training_order(epoch)
         is_long = len(self) > orders.LONGEST_LISTED_ORDER and not self.batching["plain_order"]
         if self.weights is None and not is_long:
             return super().order(epoch, shuffle)
@@ -220,22 +273,40 @@ class IndexedSplit(ExtendedSplit):
             return orders.weighted_order(self.weights, torch.default_generator)
         return orders.LongOrder(len(self), torch.default_generator if shuffle else None)
 
+    def check_same_samples(self) -> None:
+        """The number of steps, the sizes and the weights are those of the start."""
+        if self.data.get(self.name, self.given) is not self.given:
+            raise UserError(f"context.data['{self.name}'] was replaced, which has no effect. Change it in place.")
+        if len(self) != self.length and (self.name == "train" or self.sizes is not None or self.originals):
+            advice = "choose each epoch's with sample_order(data, epoch)" if self.name == "train" else "mask the rest"
+            raise UserError(
+                f"The {self.name} data had {self.length} samples at the start, and now has {len(self)}. "
+                f"Let it always hold all samples, and {advice}."
+            )
+
     def training_loader(self, config: Any) -> Any:
         self.name_idle_ranks(config)
-        return super().training_loader(config)
+        loader = super().training_loader(config)  # this makes an order that is never used
+        self.training_order = self.tasks_order and self.tasks_order.for_training
+        return loader
 
     def evaluation_loader(self, config: Any, in_batches: bool = False) -> Any:
         if self.is_padded:
             self.passes = len(self.cut(config.micro_batch_size, range(len(self))))
         return super().evaluation_loader(config, in_batches)
 
-    def preview(self, most: int, size: int, *first: Any) -> Iterator[Any]:
-        """It leaves out what cannot be read, since the step that needs such a sample will name it."""
+    def preview(self, most: int, size: int, first: Sequence[int] = ()) -> Iterator[Any]:
+        """No batch is larger than training's. One that cannot be read is left out, since its step will name it."""
         tolerant = copy.copy(self)
         tolerant.hands_over_errors, tolerant.workers = True, 0 if self.in_memory else min(1, self.workers)
-        if self.config.drop_last and self.name == "train":  # the model may need whole micro-batches
-            most = min(most, len(self)) // size * size or most
-        micro_batches = super(IndexedSplit, tolerant).preview(most, size, *first)
+        size = min(self.whole_size or size, len(self))
+        if self.whole_size or (self.config.drop_last and self.name == "train"):  # whole micro-batches only
+            most = min(most, len(self)) // size * size or size
+        count = min(most, len(self))
+        parts = [list(islice(cycle(part), size)) for part in sizes.cut_whole(size, size, first)]
+        parts += super(ExtendedSplit, self).cut(size, [number * len(self) // count for number in range(count)])
+        loader = tolerant.load([[streams.MicroBatch(-1, 0, len(part), None, part, len(part))] for part in parts])
+        micro_batches = chain.from_iterable(loader)
         return (micro for micro in micro_batches if not isinstance(micro.batch, UserError))
 
 

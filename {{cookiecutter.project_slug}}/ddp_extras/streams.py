@@ -1,4 +1,4 @@
-"""Streams as splits. Micro-batch k of every step comes from lane k, and a rank opens only its own lanes.
+"""Streams as splits. Each micro-batch comes from one lane, in turn, and a rank opens only its own lanes.
 
 A plain IterableDataset has no lanes: every rank reads all of it, and keeps its share.
 """
@@ -9,11 +9,12 @@ import copy
 import math
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, islice, zip_longest
+from itertools import accumulate, count, islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +22,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_extras import UserError
+from ddp_extras.advice import explain_error
 from ddp_extras.workers import for_transport, leaves, read_aside
 
 SEED_IT = "Give its shuffling a fixed seed, or use the global generators. Otherwise samples would be lost and doubled."
 
 
 class MicroBatch(NamedTuple):
-    """As train.py's. A stream's samples have no numbers."""
+    """As train.py's, but a stream's samples have no numbers."""
 
     step: int
     number: int
@@ -36,6 +38,15 @@ class MicroBatch(NamedTuple):
     samples: Sequence[int] = ()
     global_size: int = 0
     is_repeat: bool = False
+
+
+class Part(NamedTuple):
+    """What all ranks know of a micro-batch."""
+
+    position: int  # which read of its lane it is
+    lane: int
+    size: int
+    micro: MicroBatch | None  # on the rank that read it
 
 
 def has_lanes(source: Any) -> bool:
@@ -61,13 +72,13 @@ def alone() -> Iterator[None]:
 
 @dataclass
 class Reader(IterableDataset[Any]):
-    """Yields, for each step, this reader's micro-batches and a number that stands for the content of the stream."""
+    """Yields, for each read of all lanes, this reader's micro-batches and a number that stands for the content."""
 
     split: Any
     batch_size: int
     most: int  # samples in a micro-batch
     epoch: int = 0
-    skip: int = 0  # steps to read and drop
+    skip: int = 0  # reads to drop
     drop_last: bool = False  # leave out the short read that ends a lane
     reader: int = 0  # it keeps micro-batch `reader`, `reader + readers`, and so on
     readers: int = 1
@@ -81,8 +92,7 @@ class Reader(IterableDataset[Any]):
             parts, mark = {}, 0.0
             for lane, stream in lanes.items():
                 split.seed_everything(split.seed, "read", self.epoch, position, lane)
-                with alone():
-                    samples = list(islice(stream, sizes[lane]))
+                samples = self.read(stream, sizes[lane])
                 if len(samples) >= (sizes[lane] if self.drop_last else 1):
                     parts[lane] = samples
             if not parts:
@@ -102,6 +112,16 @@ class Reader(IterableDataset[Any]):
                 source.set_epoch(self.epoch)
             return iter(source(lane, lanes, self.epoch) if has_lanes(source) else source)
 
+    def read(self, stream: Iterator[Any], size: int) -> list[Any]:
+        try:
+            with alone():
+                return list(islice(stream, size))
+        except Exception as error:
+            raise UserError(
+                f"{explain_error(error)}\nThe {self.split.name} stream cannot go on after an error, so "
+                "--skip-bad-steps cannot help. Catch the error inside the stream, and leave that record out."
+            ) from None
+
     def collate(self, position: int, number: int, samples: list[Any]) -> MicroBatch:
         self.split.seed_everything(self.split.seed, "collate", self.epoch, position, number)
         return MicroBatch(-1, number, len(samples), self.split.collate(samples))
@@ -116,28 +136,49 @@ class StreamLoader:
     def __init__(self, reader: Reader, job: Any) -> None:
         self.reader, self.job, self.sampler, self.first_step = reader, job, self, -1
         self.steps = (math.floor if reader.drop_last else math.ceil)(len(reader.split) / reader.batch_size) or None
-        self.parts = math.ceil(reader.batch_size / reader.most)  # of a whole step
+        self.parts, self.first_lane = math.ceil(reader.batch_size / reader.most), 0  # the parts of a whole step
         self.spare = reader.split.spare = reader.split.spare or read_start(replace(reader, drop_last=False), steps=1)[0]
 
     def set_epoch(self, epoch: int) -> None:
         self.reader.epoch = epoch
 
     def start_at(self, step: int, step_in_epoch: int) -> None:
-        self.first_step, self.reader.skip = step, step_in_epoch
+        place = self.reader.split.batching["stream_place"].get(step) if step_in_epoch else None
+        self.first_step, (self.reader.skip, self.first_lane) = step, place or (step_in_epoch, 0)
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
+        """A step takes micro-batches in turn until it is full. So when a lane ends, the others fill its place."""
         self.job.seconds_left = math.inf  # until the first forward pass: a resumed run reads its way to its place
-        sources, ranks = zip_longest(*self.sources(), fillvalue=([], 0.0)), self.job.size
+        reads, batch_size, ranks = self.reads(), self.reader.batch_size, self.job.size
+        waiting: list[Part] = []
         for step in count(self.first_step):
-            shares: Any = next(sources, [([], 0.0)])
-            own = sorted((micro for share, _ in shares for micro in share), key=lambda micro: micro.number)
-            sizes = self.agree_on_sizes({micro.number: micro.size for micro in own}, mark=shares[0][1])
-            if not any(sizes):
+            while sum(part.size for part in waiting) < batch_size and (more := next(reads, None)) is not None:
+                waiting += more
+            totals = list(accumulate(part.size for part in waiting))
+            if not totals or (self.reader.drop_last and totals[-1] < batch_size):
+                if step == self.first_step == 0:
+                    raise UserError("--drop-last leaves none of the stream's samples. Pass a smaller --batch-size.")
                 return
-            passes = max(sum(size > 0 for size in sizes[rank::ranks]) for rank in range(ranks))
+            fitting = sum(total <= batch_size for total in totals)
+            parts, waiting = waiting[:fitting], waiting[fitting:]
+            if self.reader.split.name == "train":
+                self.reader.split.batching["stream_place"] = {step + 1: (parts[-1].position, parts[-1].lane + 1)}
+            own = [part.micro._replace(number=number) for number, part in enumerate(parts) if part.micro]
+            passes = max(Counter(part.lane % ranks for part in parts).values())
             # A copy, since the task's step may change its batch.
             own += [copy.deepcopy(self.spare)._replace(is_repeat=True) for _ in range(passes - len(own))]
-            yield [micro._replace(step=step, global_size=sum(sizes)) for micro in own]
+            yield [micro._replace(step=step, global_size=totals[fitting - 1]) for micro in own]
+
+    def reads(self) -> Iterator[list[Part]]:
+        sources = zip_longest(*self.sources(), fillvalue=([], 0.0))
+        for position in count(self.reader.skip):
+            shares: Any = next(sources, [([], 0.0)])
+            own = {micro.number: micro for share, _ in shares for micro in share}
+            sizes = self.agree_on_sizes({lane: micro.size for lane, micro in own.items()}, mark=shares[0][1])
+            if not any(sizes):
+                return
+            parts = [Part(position, lane, size, own.get(lane)) for lane, size in enumerate(sizes) if size]
+            yield [part for part in parts if position > self.reader.skip or part.lane >= self.first_lane]
 
     def sources(self) -> list[Any]:
         """Each worker has a DataLoader to itself, or a library would split its lane again among the workers."""
