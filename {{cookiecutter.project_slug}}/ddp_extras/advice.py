@@ -25,6 +25,9 @@ FIXES = {  # by a pattern in the error's text
     "No space left on device": "A disk is full. Free some space, and rerun to resume from the last checkpoint.",
     "worker .pid|shared memory": "Loader workers may lack (shared) memory. Pass --workers 0, or enlarge /dev/shm.",
     "default_collate|stack expects each": "If the samples do not stack into a batch, give the task a build_collate.",
+    r"Expected target size|Expected input batch_size|Expected \dD .unbatched. or \dD": (
+        "If each sample is a ready batch, pass --micro-batch-size 1, and let build_collate return `lambda x: x[0]`."
+    ),
     "NCCL error|ncclSystemError|ncclUnhandledCudaError": (
         "Set NCCL_DEBUG=INFO for the cause, and try NCCL_SOCKET_IFNAME or NCCL_P2P_DISABLE=1. "
         "Under Slurm, ask for --gpus-per-node in place of --gpus-per-task."
