@@ -176,6 +176,16 @@ def test_changed_data_resets_the_best_score_only_if_its_split_picks_the_best_and
     assert_close(test["test_far/loss"], last["val/loss"])
 
 
+def test_after_epochs_of_different_lengths_more_data_leaves_the_epoch_as_it_is(rows, tmp_path):
+    task = rows("""
+        def load_data(options): return {"train": Rows("train", int(os.environ["ROWS"]), 0)}
+        def sample_order(data, epoch): return list(range(8 * (epoch + 1)))
+    """)
+    task.run(1, env={"ROWS": 32}, epochs=2).succeeded()
+    task.run(1, env={"ROWS": 40}, epochs=4, accept_changes=True).succeeded()
+    assert [(row["epoch"], row["step"]) for row in log_rows(tmp_path / "run")] == [(1, 1), (2, 3), (3, 6), (4, 10)]
+
+
 def test_a_plateau_forgets_the_old_score_when_another_picks_the_best(rows, tmp_path):
     task = rows("def metrics(outputs): return {'larger_loss': 100 + outputs['loss'].mean() * 100}")
     settings = {"schedule": "plateau", "decay_every": 1, "lr": 0.01}

@@ -20,7 +20,7 @@ from ddp_extras.settings import MAY_CHANGE_ON_RESUME
 from ddp_extras.settings_checks import defaults_of
 from ddp_extras.weights import complete_weights, plain_name
 
-Changes = dict[str, tuple[Any, Any]]  # now, and in the checkpoint
+Changes = dict[str, tuple[Any, ...]]  # now, and in the checkpoint
 NEVER_CHANGE = r"batch_size|drop_last|optimizer|weight_decay_on|(optimized )?tensor \d+"  # saved state rests on them
 DEVICE_CHOICES = ("fused", "foreach", "capturable")  # of an optimizer: they suit this device, not the checkpoint's
 PLATEAU_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter")
@@ -112,10 +112,10 @@ def fit_progress(saved: Checkpoint, run: Any, changed: Changes) -> None:
         progress.best, progress.validations_since_best = None, 0  # earlier scores cannot be compared with new ones
         for name, plateau in parts_of(run, ReduceLROnPlateau).items():
             saved[name] = plateau.state_dict()
-    now, before = run.header["epoch_steps"], saved.get("epoch_steps")
-    were_equal = not before or progress.step == progress.epoch * before + progress.step_in_epoch  # see sample_order
-    if "train data length" in changed and now and were_equal:  # or the epochs and the schedule would end apart
-        progress.epoch, progress.step_in_epoch = divmod(progress.step, now)
+    steps, has_sample_order = run.header["epoch_steps"], saved["batching"].get("order_checksum")
+    are_epochs_equal = steps and (not has_sample_order or run.header["total_steps"] == steps * run.config.epochs)
+    if "train data length" in changed and are_epochs_equal:  # or the epochs and the schedule would end apart
+        progress.epoch, progress.step_in_epoch = divmod(progress.step, steps)
 
 
 def fit_model(saved: Checkpoint, run: Any) -> None:
