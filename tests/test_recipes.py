@@ -3,13 +3,28 @@
 import difflib
 import json
 import math
+import re
 import runpy
 import shutil
 import sys
 
 import pytest
 import torch
-from processes import EXAMPLES, ROOT, TORCHRUN, Job, assert_close, checkpoint, command, free_port, log_rows, rank_envs
+from oracle import module_of
+from processes import (
+    EXAMPLES,
+    ROOT,
+    TORCHRUN,
+    Job,
+    assert_close,
+    assert_same_run,
+    checkpoint,
+    command,
+    flags,
+    free_port,
+    log_rows,
+    rank_envs,
+)
 from torch.utils.data import DistributedSampler
 from torch_geometric.data import Batch
 
@@ -37,6 +52,16 @@ RECIPES = {  # settings, and a score with the range in which it must end
         2,
     ),  # chance is 2.77
     "lora": ({"save_trained_only": True, "batch_size": 16, "epochs": 3}, "val/perplexity", 1, 11),  # chance is 13
+    # With a queue that is never filled it ends at 0.29, and with a key encoder that never moves at 0.11.
+    "moco": ({"best_by": "val/retrieval", "best_mode": "max", "epochs": 3}, "val/retrieval", 0.95, 1),
+    "metric_learning": (
+        {"precision": "fp16", "sync_batchnorm": True, "best_by": "val_noisy/recall", "best_mode": "max", "epochs": 2},
+        "val_clean/recall",
+        0.95,
+        1,
+    ),  # untrained, or with shuffled batches, it gives 0.06
+    "full_graph": ({"epochs": 50, "validate_every": 10}, "test/accuracy", 0.85, 1),  # the features alone give 0.37
+    "full_graph_links": ({"epochs": 50, "lr": 0.01, "validate_every": 10}, "test/accuracy", 0.93, 1),  # chance is 0.5
 }
 
 
@@ -82,15 +107,65 @@ def test_a_recipe_learns_on_two_ranks(start, request, tmp_path, name):
     assert low <= log_rows(tmp_path / "run")[-1][score] <= high
 
 
-@pytest.mark.parametrize("name", [*RECIPES, "spawn_after"])
-def test_smoke_raises_no_alarm_on_a_recipe(start, request, name):
+@pytest.mark.parametrize("name", ["moco", "metric_learning", "full_graph", "full_graph_links"])
+def test_three_ranks_give_a_recipe_the_weights_and_scores_of_one(start, request, tmp_path, name):
+    task, settings = recipe_settings(name, request)
+    settings |= {"optimizer": "sgd", "lr": 0.1, "max_steps": 6, "precision": "fp32"}  # fp16 rounds each rank's share
+    start(1, task, "one", **settings).succeeded()
+    start(3, task, "three", micro_batch_size=11 if name == "moco" else None, **settings).succeeded()
+    assert_same_run(tmp_path / "three", tmp_path / "one")
+
+
+def test_the_metric_learning_recipes_batches_have_16_people_with_4_samples_each():
+    task = module_of(FOLDER / "metric_learning.py")
+    data = task.load_data(None)
+    order = task.sample_order(data, 0)
+    assert len(order) == len(order.unique()) == 62 * 64
+    for batch in data["train"].tensors[1][order].split(64):
+        assert batch.unique(return_counts=True)[1].tolist() == [4] * 16
+
+
+def test_no_link_that_the_full_graph_recipe_predicts_is_a_message_edge():
+    task = module_of(FOLDER / "full_graph_links.py")
+
+    def pairs(edges):
+        return set(map(tuple, edges.T.tolist()))
+
+    seen = set()  # by this split and those before it
+    for graph in task.load_data(None).values():
+        likes = graph[task.LIKES]
+        seen |= pairs(likes.edge_index) | pairs(graph[task.LIKED_BY].edge_index.flip(0))
+        answers = pairs(likes.edge_label_index[:, likes.edge_label == 1])
+        assert len(answers) > 300 and len(seen) > 1500 and not answers & seen
+        seen |= answers
+
+
+def test_a_sweep_goes_on_after_a_trial_diverges_and_finds_the_same_on_two_ranks(project, tmp_path):
+    shutil.copytree(project, tmp_path, dirs_exist_ok=True)
+    script, found = shutil.copy(FOLDER / "sweep.py", tmp_path), []
+    words = flags(task=FOLDER / "regression.py", epochs=2, device="cpu")
+    for ranks in (1, 2):
+        output = Job(script, words, rank_envs(ranks), tmp_path).wait(120).succeeded()
+        assert len(re.findall("Trial 0 failed with parameters.*?FloatingPointError", output)) == ranks
+        found += [(float(lr), float(loss)) for lr, loss in re.findall(r"best is {'lr': (.*?)}.*? of ([\d.]+)", output)]
+    assert_close(found, [found[0]] * 3)
+    assert found[0][1] < 0.2  # predicting the mean gives 1
+
+
+def check_smoke(start, request, name):
     task, settings = recipe_settings(name, request) if name in RECIPES else (FOLDER / f"{name}.py", {})
     output = start(1, task, None, "smoke.py", **settings).wait(180).succeeded()
     assert "smoke: PASSED" in output and "\nnote  " not in output.replace("note  no gradient on this slice", ""), output
 
 
+def test_smoke_raises_no_alarm_on_a_recipe(start, request):
+    """`make soak` does this for every recipe."""
+    check_smoke(start, request, "contrastive")
+
+
 def test_every_recipe_is_tested_here_or_with_its_edit():
-    others = {"spawn_before", "spawn_after", "lazy_hetero_before", "lazy_hetero_own_loop", "gan"}
+    others = {"spawn_before", "spawn_after", "lazy_hetero_before", "lazy_hetero_own_loop", "gan", "sweep"}
+    others |= {"from_smiles", "from_tables"}  # in test_after_training.py
     assert {path.stem for path in FOLDER.glob("*.py")} == {*RECIPES, *others}
 
 
