@@ -11,7 +11,9 @@ from collections import Counter
 import pytest
 from oracle import SGD
 from processes import TASKS, assert_same_run, checkpoint, flags, log_rows, rank_envs, wait_until
-from test_same_bits import check_example
+from test_generation import check_make_smoke
+from test_recipes import RECIPES, check_smoke, tiny_language_model  # noqa: F401 (a fixture)
+from test_same_bits import TASKS as NOISY_TASKS, check_adamw, check_example
 from test_traits import check_mix
 
 SETTINGS = {**SGD, "schedule": "cosine", "batch_size": 12, "micro_batch_size": 4, "epochs": 3, "dropout": 0.3}
@@ -88,3 +90,18 @@ def test_300_random_mixes_of_traits_match_a_plain_loop_or_are_refused_by_name(st
 @pytest.mark.parametrize("name", ["hetero_graph", "hetero_node", "tensor"])
 def test_300_deterministic_steps_of_an_example_end_in_the_same_bits(start, variant, tmp_path, name):
     check_example(start, variant, tmp_path, name, ranks=(2, 3, 4), steps=300)
+
+
+@pytest.mark.parametrize("name", NOISY_TASKS)
+def test_300_steps_of_adamw_end_in_the_same_bits(start, rows, tmp_path, name):
+    check_adamw(start, rows, tmp_path, name, ranks=(2, 3, 4), steps=300)
+
+
+@pytest.mark.parametrize("name", [*RECIPES, "spawn_after"])
+def test_smoke_raises_no_alarm_on_any_recipe(start, request, name):
+    check_smoke(start, request, name)
+
+
+@pytest.mark.parametrize("task", ["hetero_node", "tensor", "blank"])
+def test_a_generated_project_passes_smoke_and_is_left_as_it_was(tmp_path, task):
+    check_make_smoke(tmp_path, task)

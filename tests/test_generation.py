@@ -39,17 +39,22 @@ def repository(tmp_path):
 
 @pytest.fixture(scope="session")
 def mypy_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("mypy")
+    """Mypy takes a minute to read torch, so all answers share a cache. It starts as that of `make lint`, if any."""
+    folder = tmp_path_factory.mktemp("mypy")
+    if (ROOT / ".mypy_cache").is_dir():
+        shutil.copytree(ROOT / ".mypy_cache", folder, dirs_exist_ok=True)
+    return folder
 
 
+@pytest.mark.xdist_group("mypy")  # in one worker, since each has its own cache
 @pytest.mark.parametrize(
     "task, source", [("hetero_graph", "git"), ("hetero_node", "zip"), ("tensor", "git"), ("blank", "zip")]
 )
-def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_cache, tmp_path, task, source):
+def test_a_generated_project_passes_lint_and_its_tests(repository, mypy_cache, tmp_path, task, source):
     command(*GIT, "archive", "--prefix=template/", "-o", tmp_path / "template.zip", "HEAD", cwd=repository)
     address = f"git+file://{repository}" if source == "git" else tmp_path / "template.zip"
     project = generate(tmp_path / "out", address, task=task)
-    before, scratch = contents(project), tmp_path / "scratch"
+    before = contents(project)
     assert before == contents(generate(tmp_path / "again", task=task))
     assert before["train.py"] == (ROOT / "{{cookiecutter.project_slug}}" / "train.py").read_bytes()
     assert {path.name for path in project.glob("*.py")} == TO_RUN_OR_EDIT and not (project / "tasks").exists()
@@ -57,12 +62,21 @@ def test_a_generated_project_passes_smoke_lint_and_its_tests(repository, mypy_ca
     assert (b"torch-geometric" in before["requirements.txt"]) == task.startswith("hetero")
     assert (b"pandas" in before["requirements.txt"]) == (task == "tensor")
     assert not [name for name, text in before.items() if b"\r" in text or b"cookiecutter." in text]
+    command("make", "lint", "test", PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache})
 
+
+def check_make_smoke(tmp_path, task):
+    project = generate(tmp_path / "out", task=task)
+    before, scratch = contents(project), tmp_path / "scratch"
     scratch.mkdir()
     output = command("make", "smoke", PYTHON, cwd=project, env={"TMPDIR": scratch}).stdout
     assert sum(line.startswith("ok ") for line in output.splitlines()) >= 11 and "smoke: PASSED" in output
     assert contents(project) == before and not any(scratch.iterdir())
-    command("make", "lint", "test", PYTHON, cwd=project, env={"MYPY_CACHE_DIR": mypy_cache})
+
+
+def test_the_default_project_passes_smoke_and_is_left_as_it_was(tmp_path):
+    """`make soak` does this for the other answers."""
+    check_make_smoke(tmp_path, "hetero_graph")
 
 
 def test_caches_in_a_checkout_do_not_reach_the_project(repository, tmp_path):

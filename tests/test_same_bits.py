@@ -54,10 +54,15 @@ def check_example(start, variant, tmp_path, name, ranks, steps):
     check_same_bits(start, task, tmp_path, ranks, steps, config=EXAMPLES / f"{name}.yaml", epochs=99)
 
 
+def check_adamw(start, rows, tmp_path, name, ranks, steps):
+    settings = {"batch_size": 16, "epochs": 100, "lr": 0.01, "clip_norm": 1, "validate_every": steps // 30 or 2}
+    check_same_bits(start, rows(TASKS[name] + KILLING).path, tmp_path, ranks, steps, **settings)
+
+
 @pytest.mark.parametrize("name", TASKS)
-def test_300_steps_of_adamw_end_in_the_same_bits(start, rows, tmp_path, name):
-    settings = {"batch_size": 16, "epochs": 100, "lr": 0.01, "clip_norm": 1, "validate_every": 10}
-    check_same_bits(start, rows(TASKS[name] + KILLING).path, tmp_path, (2, 3, 4), 300, **settings)
+def test_adamw_ends_in_the_same_bits(start, rows, tmp_path, name):
+    """`make soak` does this for 300 steps, on up to four ranks."""
+    check_adamw(start, rows, tmp_path, name, ranks=(2, 3), steps=24)
 
 
 @pytest.mark.parametrize("name", ["hetero_graph", "hetero_node", "tensor"])
