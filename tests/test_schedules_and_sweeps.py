@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from oracle import IN_ORDER, plain_in_order
+from oracle import plain_in_order
 from processes import assert_close, checkpoint, log_rows
 from torch.optim import lr_scheduler
 

@@ -1,8 +1,9 @@
 """A task with any mix of traits matches a plain loop, or is refused by name. `make soak` tries 300."""
 
 import pytest
+import torch
 import traits as mixes
-from processes import assert_close, checkpoint
+from processes import assert_close, checkpoint, log_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*scheduler.step")
 
@@ -21,6 +22,9 @@ def check_mix(start, tmp_path, seed):
         "schedule": traits.schedule.replace("own", "cosine"),
         "clip_norm": traits.clip,
         "ema_decay": traits.average,
+        "scheduler_every": traits.every,
+        "best_by": "val_last/margin",
+        "best_mode": "max",
     }
     refusals = ["make them with sparse=False"] * (traits.part == "sparse" and traits.optimizer == "adamw")
     refusals += ["from the samples that it sees", "The replicas differ in ['state']"] * (traits.buffer == "local")
@@ -37,7 +41,12 @@ def check_mix(start, tmp_path, seed):
             return False
         assert job.codes == [75 if stop > 0 else 0] * ranks, f"{traits}\n{job.output}"
     try:
-        assert_close(checkpoint(tmp_path / str(seed))["model"], mixes.plain_loop(traits))
+        model, samples = mixes.plain_loop(traits), mixes.Task(traits).samples
+        assert_close(checkpoint(tmp_path / str(seed))["model"], model.state_dict())
+        for name, scored in {"val_first": samples[:2], "val_last": samples[-3:]}.items():
+            logits = model(torch.stack([x for x, _ in scored]))
+            margin = (logits[:, 0] - logits[:, 1]).mean().item()
+            assert_close(log_rows(tmp_path / str(seed))[-1][f"{name}/margin"], margin)
     except AssertionError as error:
         raise AssertionError(f"{seed}: {traits}") from error
     return True
@@ -52,3 +61,5 @@ def test_a_random_mix_matches_a_plain_loop_or_is_refused_by_name(start, tmp_path
 def test_the_mixes_that_run_here_have_every_trait():
     drawn = [mixes.draw(seed) for seed in range(47)]
     assert all({getattr(traits, name) for traits in drawn} == set(values) for name, values in mixes.CHOICES.items())
+    kinds = {(traits.has_queue, traits.order, traits.every, traits.is_full_graph) for traits in drawn}
+    assert [len(set(values)) for values in zip(*kinds, strict=True)] == [2, 3, 3, 2]

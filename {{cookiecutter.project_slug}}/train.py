@@ -1197,4 +1197,4 @@ if __name__ == "__main__":
         sys.exit(75)  # "try again", for a scheduler
     except Exception as error:
         time.sleep(0 if os.getenv("LOCAL_RANK", "0") == "0" else 5)  # one rank speaks, and torchrun ends the rest
-        sys.exit(f"error: {explain(error)}")
+        sys.exit("Rank 0 says why." if job.rank and type(error) is FloatingPointError else f"error: {explain(error)}")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch_geometric.data import Data
 
 CHOICES = {
     "part": ["plain", "frozen", "thawed", "refrozen", "tied", "unused", "rare", "sparse"],
@@ -23,6 +24,7 @@ CHOICES = {
     "average": [None, None, 0.7],
     "clip": [None, 0.3],
 }
+INDEXED = ("list", "dataset", "loader", "sized")
 
 
 def draw(seed):
@@ -38,6 +40,11 @@ def draw(seed):
     if traits.source in ("stream", "lanes") and traits.schedule == "step":
         traits.schedule = "linear"
     traits.has_queue = chance.random() < 0.4  # that after_step fills
+    traits.order = chance.choice([None, "sample_order", "set_epoch"]) if traits.source in INDEXED else None
+    traits.every = chance.choice(["step", "epoch"]) if traits.schedule == "own" else None
+    traits.is_full_graph = traits.source == "list" and not traits.order and chance.random() < 0.7
+    if traits.is_full_graph:
+        traits.batch_size, traits.epoch_steps, traits.total, traits.stop = traits.samples, 1, 2, 1
     return traits
 
 
@@ -80,6 +87,22 @@ class Net(nn.Module):
         return self.head(self.second(self.norm(hidden) if hasattr(self, "norm") else hidden).tanh())
 
 
+class Rotating:
+    """Each epoch, its samples move on by two places."""
+
+    def __init__(self, samples):
+        self.samples, self.epoch = samples, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[(index + 2 * self.epoch) % len(self)]
+
+
 class Task:
     """The functions of a task file."""
 
@@ -90,6 +113,12 @@ class Task:
 
     def load_data(self, options):
         samples, size = self.samples, self.traits.batch_size
+        scored = {"val_first": samples[:2], "val_last": samples[-3:]}
+        if self.traits.is_full_graph:
+            x, y = torch.utils.data.default_collate(samples)
+            return {"train": Data(x=x, y=y), **scored}
+        if self.traits.order == "set_epoch":
+            samples = Rotating(samples)
 
         def lane(number, lanes, epoch):
             """Dealt so that each step has the samples of the plain order."""
@@ -103,10 +132,15 @@ class Task:
             "stream": type("Stream", (torch.utils.data.IterableDataset,), {"__iter__": lambda _: iter(samples)})(),
             "lanes": lane,
         }
-        return {"train": kinds.get(self.traits.source, samples)}
+        return {"train": kinds.get(self.traits.source, samples), **scored}
 
     def sample_sizes(self, data, split):
-        return [1 + 400 * (n % 3) for n in range(len(self.samples))] if self.traits.source == "sized" else None
+        is_sized = self.traits.source == "sized" and split == "train"
+        return [1 + 400 * (n % 3) for n in range(len(self.samples))] if is_sized else None
+
+    def sample_order(self, data, epoch):
+        """Some samples come twice, and some never."""
+        return [(n * n + epoch) % len(self.samples) for n in range(len(self.samples))]
 
     def collate(self, samples):
         x, y = torch.utils.data.default_collate(samples)
@@ -130,6 +164,7 @@ class Task:
             signal.raise_signal(signal.SIGTERM)
 
     def step(self, model, batch, context):
+        batch = (batch.x, batch.y) if isinstance(batch, Data) else batch
         x, y = batch if isinstance(batch, tuple) else (batch if isinstance(batch, dict) else vars(batch)).values()
         logits, kind = model(x), self.traits.loss
         weights = torch.tensor([0.2, 1, 3] if kind == "class weights" else [1, 1, 1], dtype=x.dtype)
@@ -141,7 +176,7 @@ class Task:
             "class weights": lambda: {"loss": losses, "weight": weights[y]},
             "scalar": lambda: {"loss": losses[y > 0].mean(), "count": (y > 0).sum()},
             "batch_loss": lambda: {"_losses": losses},
-        }[kind]() | {"_keys": logits[:, 0]}
+        }[kind]() | {"_keys": logits[:, 0], "margin": logits[:, 0] - logits[:, 1]}
 
     def after_step(self, model, outputs, context):
         model.queue = torch.cat([model.queue, outputs["_keys"].detach()])[-3:]
@@ -167,6 +202,7 @@ class Task:
         )
         names = "load_data sample_sizes build_collate build_model before_step step batch_loss"
         names += " build_optimizer build_scheduler" + " after_step" * self.traits.has_queue
+        names += " sample_order" * (self.traits.order == "sample_order")
         return {name: getattr(self, name) for name in names.split() if name not in absent}
 
 
@@ -188,7 +224,12 @@ def plain_loop(traits):
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(traits.average or 0))
     for step in range(total):
         start = step % traits.epoch_steps * traits.batch_size
-        x, y = torch.utils.data.default_collate(task.samples[start : start + traits.batch_size])
+        epoch, samples = step // traits.epoch_steps, task.samples
+        if traits.order == "sample_order":
+            samples = [samples[number] for number in task.sample_order(None, epoch)]
+        if traits.order == "set_epoch":
+            samples = samples[2 * epoch :] + samples[: 2 * epoch]
+        x, y = torch.utils.data.default_collate(samples[start : start + traits.batch_size])
         task.switch(model, step)
         logits, targets = model(x), y.where(y > 0, -100) if traits.loss in ("masked", "scalar") else y
         weights = torch.tensor([0.2, 1, 3], dtype=x.dtype) if traits.loss == "class weights" else None
@@ -210,9 +251,9 @@ def plain_loop(traits):
                 task.after_step(model, {"_keys": logits[:, 0]}, None)
             average.module.cache = model.cache  # torch cannot follow a buffer that grows
             average.update_parameters(model)
-        for scheduler in schedulers:
+        for scheduler in schedulers if traits.every != "epoch" or (step + 1) % traits.epoch_steps == 0 else []:
             scheduler.step()
-    return (average.module if traits.average else model).state_dict()
+    return (average.module if traits.average else model).eval()
 
 
 if "TRAITS" in os.environ:
