@@ -50,15 +50,15 @@ def test_a_plain_stream_matches_the_plain_loop_across_a_resume(rows, tmp_path, w
 @pytest.mark.parametrize("workers", [0, 2])
 def test_lanes_that_end_unevenly_match_the_plain_loop_and_each_is_opened_by_one_rank(rows, tmp_path, workers):
     task, listed = rows(LANES + STOPPING), rows(name="listed")
-    assert "at step 8" in task.run(3, env={"STOP": 8}, max_steps=99, micro_batch_size=2, workers=workers).failed()
+    assert "at step 6" in task.run(3, env={"STOP": 6}, max_steps=99, micro_batch_size=2, workers=workers).failed()
     assert [(tmp_path / f"opened-{rank}-1").read_text().count("\n") for rank in range(3)] == [2, 1, 1]
     assert "must keep it" in task.run(2, max_steps=99, micro_batch_size=4).failed()
     task.run(2, max_steps=99, workers=workers).succeeded()
-    data, lanes = listed.load_data(None)["train"], [range(3), range(3, 15), range(15, 17), range(17, 26)]
-    model = listed.network()
+    data, model = listed.load_data(None)["train"], listed.network()
+    steps = [[0, 1, 3, 4, 15, 16, 17, 18], [2, 5, 6, 19, 20, 7, 8], [21, 22, 9, 10, 23, 24, 11, 12], [25, 13, 14]]
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for position in [*range(6)] * 3:
-        batch = default_collate([data[index] for lane in lanes for index in lane[2 * position : 2 * position + 2]])
+    for samples in steps * 3:  # two from each lane in turn, while they fit
+        batch = default_collate([data[index] for index in samples])
         optimizer.zero_grad()
         listed.step(model, batch)["loss"].mean().backward()
         optimizer.step()

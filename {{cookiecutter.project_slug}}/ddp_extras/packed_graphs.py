@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -79,7 +79,8 @@ class Originals:
         self.dataset, self.base = dataset, under_subsets(dataset)
         self.is_list = isinstance(self.base, list | tuple)  # else it is an InMemoryDataset, which has one storage
         self.values = [self.values_of(number) for number in range(len(dataset) if self.is_list else 1)]
-        self.versions = [[x._version for x in values if isinstance(x, Tensor)] for values in self.values]
+        self.tensors = [list(filter(torch.is_tensor, values)) for values in self.values]
+        self.writes = list(map(count_writes, self.tensors))
 
     def values_of(self, number: int) -> list[Any]:
         graph = self.dataset[number] if self.is_list else self.base._data
@@ -91,9 +92,13 @@ class Originals:
             now, before = self.values_of(number), self.values[number]
             if len(now) != len(before) or not all(map(is_, now, before)):
                 return True
-            if [x._version for x in now if isinstance(x, Tensor)] != self.versions[number]:  # changed in place
+            if count_writes(self.tensors[number]) != self.writes[number]:
                 return True
         return False
+
+
+def count_writes(tensors: list[Tensor]) -> int:
+    return sum(map(attrgetter("_version"), tensors))
 
 
 def gather_column(column: Column, index: Tensor, rows: Tensor, owners: Tensor) -> tuple[Any, Tensor | None]:

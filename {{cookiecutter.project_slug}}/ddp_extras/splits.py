@@ -20,6 +20,10 @@ from ddp_extras.indices import read_rows, under_subsets
 from ddp_extras.notices import listed, say
 from ddp_extras.workers import for_transport
 
+SPLIT_FIRST = (
+    " A batch is split before it is collated. "
+    "If the collate function needs pairs or a fixed size, pass that as --micro-batch-size."
+)
 TrainsSplit: Any = object  # `new_split` puts train.py's own class here, since an extra does not import train.py
 
 
@@ -35,8 +39,8 @@ def extend_splits(
     job: Any,
 ) -> dict[str, Any]:
     """Replace the splits. Return what checkpoints must remember, to come back as `stored`. Every rank calls this."""
-    batching = {"plain_order": False, "lane_size": None, "stream_place": {}, "order_checksum": {}}
-    batching = {name: stored.get(name, default) for name, default in batching.items()}
+    defaults: dict[str, Any] = {"plain_order": False, "lane_size": None, "stream_place": {}, "order_checksum": {}}
+    batching = {name: stored.get(name, default) for name, default in defaults.items()}
     for name, plain in list(splits.items()):
         split = splits[name] = extended(name, data[name], plain, job)
         vars(split).update(config=config, batching=batching, seed_everything=seed_everything, data=data)
@@ -247,10 +251,8 @@ class IndexedSplit(ExtendedSplit):
         if culprits := [number for number in micro.samples if self.is_unreadable(number)]:
             message += f"\nThat was in reading {self.name} sample {listed(culprits)}."
         else:
-            message += (
-                f"\nThat was in batching {self.name} samples {listed(micro.samples)}. A batch is split before it is "
-                "collated. If the collate function needs pairs or a fixed size, pass that as --micro-batch-size."
-            )
+            hint = "" if self.examples else SPLIT_FIRST  # graphs have our own collate function
+            message += f"\nThat was in batching {self.name} samples {listed(micro.samples)}.{hint}"
         if self.hands_over_errors:
             return UserError(message)
         raise UserError(f"{message} Fix or remove it; a run then resumes with --accept-changes.")

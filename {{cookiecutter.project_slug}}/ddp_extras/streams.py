@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_extras import UserError
 from ddp_extras.advice import explain_error
+from ddp_extras.gathering import as_one_process
 from ddp_extras.workers import for_transport, leaves, read_aside
 
 SEED_IT = "Give its shuffling a fixed seed, or use the global generators. Otherwise samples would be lost and doubled."
@@ -62,11 +63,10 @@ def alone() -> Iterator[None]:
     """Hide the other ranks from libraries such as webdataset, which would split the data among them again."""
     before = {name: os.environ[name] for name in ("RANK", "WORLD_SIZE") if name in os.environ}
     os.environ.update({name: "0" if name == "RANK" else "1" for name in before})
-    group, dist.group.WORLD = dist.group.WORLD, None
     try:
-        yield
+        with as_one_process():
+            yield
     finally:
-        dist.group.WORLD = group
         os.environ.update(before)
 
 
@@ -161,7 +161,7 @@ class StreamLoader:
                 return
             fitting = sum(total <= batch_size for total in totals)
             parts, waiting = waiting[:fitting], waiting[fitting:]
-            if self.reader.split.name == "train":
+            if self.reader.split.name == "train" and has_lanes(self.reader.split.dataset):  # else a read is a step
                 self.reader.split.batching["stream_place"] = {step + 1: (parts[-1].position, parts[-1].lane + 1)}
             own = [part.micro._replace(number=number) for number, part in enumerate(parts) if part.micro]
             passes = max(Counter(part.lane % ranks for part in parts).values())
