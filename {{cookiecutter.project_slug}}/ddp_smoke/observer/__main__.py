@@ -1,0 +1,3 @@
+from ddp_smoke.observer.command import main
+
+main()

@@ -1,0 +1,39 @@
+"""Python imports this at its start, in each process of the command, since its folder is first on PYTHONPATH."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+AT_THE_START = ["files"]
+WITH_TORCH = ["gpus", "collectives", "training", "shortening"]
+
+
+def install(names: list[str]) -> None:
+    for name in names:
+        importlib.import_module(f"ddp_smoke.observer.inside.{name}").install()
+
+
+def run_module(spec: Any) -> None:
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+def start() -> None:
+    # The package is found without putting its folder on the path, where train.py would hide the user's own.
+    run_module(importlib.machinery.PathFinder.find_spec("ddp_smoke", [str(HERE.parents[2])]))
+    from ddp_smoke.observer.inside.patching import after_import
+
+    install(AT_THE_START)
+    after_import("torch", lambda _: install(WITH_TORCH))
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != HERE]
+    if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):  # the environment's own
+        run_module(hidden)
+
+
+start()

@@ -1,0 +1,6 @@
+from ddp_smoke.observer.events import Run
+from ddp_smoke.observer.findings import Finding
+
+
+def check(run: Run) -> list[Finding]:
+    return []

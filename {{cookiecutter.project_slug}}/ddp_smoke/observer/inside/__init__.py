@@ -1,0 +1,1 @@
+"""What runs inside each process of the command. Each module has an `install()`, which boot/ calls."""
