@@ -134,7 +134,8 @@ def decay_groups(parameters: list[Any], config: Any) -> list[dict[str, Any]]:
 
 def claim_folder(new: str, config: Any, options: Any, job: Any) -> str:
     """On rank 0. Lock the run's folder against other jobs, and return the name to use if there is no --out-dir."""
-    new = history.keep_over_restarts(new, config, options, job.attempt)
+    attempt = vars(job).setdefault("first_attempt", job.attempt)  # a sweep's later trials are no restarts
+    new = history.keep_over_restarts(new, config, options, attempt)
     folder = config.out_dir or Path(new).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

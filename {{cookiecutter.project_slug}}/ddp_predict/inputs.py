@@ -45,7 +45,7 @@ def check_batch(trained: Trained, batch: Any) -> None:
     found = {place: graph for place, graph in graphs.graphs_in(batch).items() if place in known} if known else {}
     for place, graph in found.items():
         stores = {store._key: store for store in graph.stores}
-        if unknown := [key for key in stores if key not in known[place]]:
+        if unknown := [key for key in stores if key and key not in known[place]]:
             raise UserError(f"The model has never seen the types {unknown}. Drop them, or train with them.")
         for key, names in known[place].items():
             lacking = [name for name in INPUT_NAMES if name in names and name not in stores.get(key, ())]
