@@ -11,7 +11,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 AT_THE_START = ["files"]
-WITH_TORCH = ["gpus", "collectives", "training", "shortening"]
+WITH_TORCH = ["gpus", "cuda", "loopback", "launch", "sync_batchnorm", "collectives", "training", "batches", "shortening"]
 
 
 def install(names: list[str]) -> None:
