@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-AT_THE_START = ["files"]
-WITH_TORCH = ["gpus", "cuda", "loopback", "launch", "sync_batchnorm", "collectives", "training", "batches", "shortening"]
+AT_THE_START = ["lifetime", "files"]
+WITH_TORCH = ["gpus", "cuda", "loopback", "launch", "sync_batchnorm", "collectives", "wrapper", "training", "batches", "shortening"]
 
 
 def install(names: list[str]) -> None:

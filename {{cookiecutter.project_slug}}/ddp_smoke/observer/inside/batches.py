@@ -1,0 +1,123 @@
+"""Records what DataLoaders do: `epoch` for each iter(), `batch`, and `draws` for the dataset's random numbers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_info
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ddp_smoke.observer.events import record
+from ddp_smoke.observer.inside import datasets
+from ddp_smoke.observer.inside.digests import digest, generator_states
+from ddp_smoke.observer.inside.patching import wrap
+from ddp_smoke.observer.inside.training import made_at, now, remember_lines
+
+FETCHES_WATCHED = 4  # of each epoch and worker
+epoch_numbers = itertools.count()
+
+
+def install() -> None:
+    remember_lines(DataLoader, DistributedSampler, Subset)
+    wrap(DataLoader, "__iter__")(start_epoch)
+    wrap(_BaseDataLoaderIter, "_reset")(reset)
+    wrap(_BaseDataLoaderIter, "_next_index")(next_index)
+    wrap(_BaseDataLoaderIter, "__next__")(next_batch)
+    wrap(_MapDatasetFetcher, "fetch")(fetch)
+    datasets.install()
+
+
+def length_of(value: Any) -> int | None:
+    with suppress(Exception):
+        return len(value)
+    return None
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """From the outermost to the innermost."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(4):
+        yield sampler
+        inner = getattr(sampler, "__dict__", {})
+        sampler = inner.get("batch_sampler", inner.get("sampler"))
+        if sampler is None:
+            return
+
+
+def describe_sampler(loader: Any) -> dict[str, Any]:
+    samplers = list(samplers_of(loader))
+    for each in samplers:
+        if isinstance(each, DistributedSampler):
+            facts = {name: getattr(each, name, None) for name in ("shuffle", "seed", "epoch", "rank", "num_replicas")}
+            is_stock = type(each).__iter__ is DistributedSampler.__iter__
+            facts |= {"at": made_at.get(id(each), ""), "length": length_of(each), "is_stock": is_stock}
+            return {"sampler": facts, "is_split": (facts["num_replicas"] or 1) > 1, "is_plain": False}
+    is_split = type(samplers[0]).__name__ == "BatchSamplerShard"  # Accelerate's
+    is_plain = all(type(each).__name__ in ("BatchSampler", "RandomSampler", "SequentialSampler") for each in samplers)
+    return {"sampler": None, "is_split": is_split, "is_plain": is_plain}
+
+
+def start_epoch(old: Any, loader: Any) -> Any:
+    """`length` is None for a stream, whose len() would change what the loader warns of."""
+    is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    size = None if is_stream else length_of(loader.dataset)
+    number = next(epoch_numbers)
+    record(
+        "epoch",
+        number=number,
+        length=None if is_stream else length_of(loader),
+        size=size,
+        loader_at=made_at.get(id(loader), ""),
+        dataset=id(loader.dataset),
+        subset_at=made_at.get(id(loader.dataset), "") if isinstance(loader.dataset, Subset) else "",
+        is_stream=is_stream,
+        workers=loader.num_workers,
+        seeds_workers=bool(loader.generator or loader.worker_init_fn),
+        **describe_sampler(loader),
+    )
+    if size and loader.batch_sampler is not None:
+        datasets.look_into(loader)
+    iterator = old(loader)
+    vars(getattr(iterator, "iterator", iterator))["smoke_epoch"] = number  # PyG's loaders wrap torch's iterator
+    return iterator
+
+
+def reset(old: Any, iterator: Any, *arguments: Any, **keywords: Any) -> None:
+    vars(iterator).pop("smoke_indices", None)  # persistent workers drop what they fetched ahead
+    old(iterator, *arguments, **keywords)
+
+
+def next_index(old: Any, iterator: Any) -> Any:
+    indices = old(iterator)
+    vars(iterator).setdefault("smoke_indices", deque()).append(digest(indices))
+    return indices
+
+
+def next_batch(old: Any, iterator: Any) -> Any:
+    batch = old(iterator)
+    waiting = vars(iterator).get("smoke_indices") or deque([None])
+    record("batch", epoch=vars(iterator).get("smoke_epoch"), indices=waiting.popleft(), digest=digest(batch))
+    now.lines.clear()
+    now.generator = digest(torch.get_rng_state())
+    return batch
+
+
+def fetch(old: Any, fetcher: Any, indices: Any) -> Any:
+    fetcher.smoke_fetches = getattr(fetcher, "smoke_fetches", 0) + 1
+    if fetcher.smoke_fetches > FETCHES_WATCHED or not fetcher.auto_collation:
+        return old(fetcher, indices)
+    before = generator_states()
+    batch = old(fetcher, indices)
+    after = generator_states()
+    # A dataset that seeds from the sample ends in another stream on each rank.
+    if states := {name: [*before[name], after[name][0]] for name in before if before[name] != after[name]}:
+        owner = os.getppid() if get_worker_info() else os.getpid()
+        record("draws", owner=owner, indices=digest(indices), size=length_of(fetcher.dataset), states=states)
+    return batch

@@ -1,0 +1,64 @@
+"""Small numbers that stand for tensors, batches and generators, so that ranks can be compared."""
+
+from __future__ import annotations
+
+import random
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+    """The tensors, arrays, numbers and texts in a batch."""
+    if isinstance(value, torch.Tensor | int | float | str | PurePath) or hasattr(type(value), "tobytes"):
+        yield value
+        return
+    if hasattr(type(value), "edge_stores"):  # a graph of PyG's
+        value = value.stores
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple) and depth:
+        for part in value[:1024]:
+            yield from leaves(part, depth - 1)
+
+
+def tensor_digest(tensor: torch.Tensor) -> int | None:
+    """A sum of integers is exact in any order, and some of the elements show their order. None if it cannot be read."""
+    try:
+        with torch._C.DisableTorchFunction():
+            values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+            bits = values.reshape(-1).view(INTEGERS[values.element_size()])
+            some = bits[:: len(bits) // 64 | 1]
+            return checksum((list(values.shape), int(bits.sum(dtype=bits.dtype)), some.tolist()))
+    except Exception:  # it is lazy, sharded, or on the meta device
+        return None
+
+
+def digest(value: Any) -> int:
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return tensor_digest(leaf)
+        return zlib.crc32(leaf.tobytes()) if hasattr(leaf, "tobytes") else leaf
+
+    return checksum([of_leaf(leaf) for leaf in leaves(value)])
+
+
+def generator_states() -> dict[str, tuple[int, int]]:
+    """For each global generator: what a few more random numbers leave the same, and its exact state."""
+    words = random.getstate()[1]
+    states = {"random": (hash(words[:-1]), words[-1])}
+    states["torch"] = (torch.initial_seed(), hash(tuple(torch.get_rng_state().tolist())))
+    if numpy_random := sys.modules.get("numpy.random"):
+        state = numpy_random.get_state(legacy=False)["state"]
+        states["numpy"] = (digest(state.get("key")), state.get("pos", 0))
+    return states
