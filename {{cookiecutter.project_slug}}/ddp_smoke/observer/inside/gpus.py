@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 import types
@@ -19,6 +20,9 @@ from ddp_smoke.observer import events
 from ddp_smoke.observer.inside.patching import wrap
 
 Device = torch.device
+LIST = "CUDA_VISIBLE_DEVICES"
+SPAWN = "DDP_SMOKE_SPAWN"  # this variable tells a process of the mp.spawn call that started it
+AT_THE_START = dict(os.environ)
 RANDOM = "rand randn randint randperm normal".split()
 FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full
     full_like hamming_window hann_window kaiser_window linspace logspace ones ones_like rand_like randint_like
@@ -30,9 +34,9 @@ METHODS = "new_empty new_full new_ones new_tensor new_zeros".split()
 @dataclass
 class State:
     current: int = 0
-    visible: list[str] | None = None  # CUDA reads CUDA_VISIBLE_DEVICES once, at its first use
+    listed: str | bool | None = None  # CUDA reads the list once, at its first use. False if there was none
     used: set[str] = field(default_factory=set)
-    last_used: str | None = None
+    last_used: str | None = None  # empty for the CPU
     generator: torch.Generator | None = None  # only if the script seeds the GPU differently from the CPU
     modules: Any = field(default_factory=weakref.WeakKeyDictionary)  # each one's GPU, and the line that put it there
 
@@ -40,13 +44,24 @@ class State:
 state = State()
 
 
+def launcher() -> dict[str, Any]:
+    """What started this process: how many processes torchrun started, and mp.spawn's line and count."""
+    torchrun = int(AT_THE_START.get("LOCAL_WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in AT_THE_START else 0
+    return {"torchrun": torchrun, "spawn": json.loads(os.environ.get(SPAWN, "null")), "argv": sys.argv}
+
+
 def visible() -> list[str]:
     """The machine's names for the GPUs that this process sees."""
-    if state.visible is not None:
-        return state.visible
-    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    names = os.environ.get(LIST) if state.listed is None else state.listed
+    if isinstance(names, str):
         return [name.strip() for name in names.split(",") if name.strip() not in ("", "-1")]
     return [str(index) for index in range(int(os.environ[events.GPUS]))]
+
+
+def provide(count: int) -> None:
+    """Unless the user said how many GPUs there are, there are as many as the command asks for."""
+    if not os.environ.get("DDP_SMOKE_GPUS_GIVEN"):
+        os.environ[events.GPUS] = str(max(count, int(os.environ[events.GPUS])))
 
 
 def index_of(device: Any) -> int | None:
@@ -59,25 +74,26 @@ def index_of(device: Any) -> int | None:
 
 
 def name_of(index: int) -> str:
-    """Unless the user said how many GPUs there are, every GPU that the script asks for exists."""
-    names = state.visible = visible()
-    if index < len(names):
-        return names[index]
-    if "CUDA_VISIBLE_DEVICES" not in os.environ and not os.environ.get("DDP_SMOKE_GPUS_GIVEN"):
-        return str(index)
-    events.record("no_such_gpu", index=index, count=len(names), visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
-    raise RuntimeError("CUDA error: invalid device ordinal")
+    if state.listed is None:
+        state.listed = os.environ.get(LIST, False)
+    if index >= len(visible()):
+        provide(index + 1)
+    if index >= len(visible()):
+        events.record("no_such_gpu", index=index, count=len(visible()), listed=state.listed, **launcher())
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return visible()[index]
 
 
 def place(device: Any) -> Any:
     """Return the device that stands in for this one."""
     index = index_of(device)
     if index is None:
+        state.last_used = "" if isinstance(device, (str, Device)) else state.last_used
         return Device("cpu") if isinstance(device, int) and device == -1 else device  # from get_device()
     state.last_used = name_of(index)
     if state.last_used not in state.used:
         state.used.add(state.last_used)
-        events.record("placed", gpu=state.last_used)
+        events.record("placed", gpu=state.last_used, count=len(visible()), listed=state.listed)
     return Device("cpu")
 
 

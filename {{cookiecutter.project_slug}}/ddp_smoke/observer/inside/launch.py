@@ -17,11 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_smoke.observer import events
 from ddp_smoke.observer.inside import gpus
 from ddp_smoke.observer.inside.loopback import keep_gloo_here
-from ddp_smoke.observer.inside.patching import wrap
+from ddp_smoke.observer.inside.patching import after_import, wrap
 
-SPAWN = "DDP_SMOKE_SPAWN"  # this variable tells a process of the mp.spawn call that started it
 ON_ONE_TENSOR = {"all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single"}
-AT_THE_START = dict(os.environ)
 
 
 def by_name(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -51,19 +49,17 @@ def on_gloo(given: dict[str, Any]) -> dict[str, Any]:
 
 def join(old: Any, *arguments: Any, **keywords: Any) -> None:
     given = by_name(old, arguments, keywords)
-    is_torchrun = "TORCHELASTIC_RUN_ID" in AT_THE_START
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     settings = on_gloo(given)
     events.record(
         "joining",
         **meeting(given),
+        **gpus.launcher(),
         is_nccl="nccl" in str(given.get("backend") or "nccl").lower(),
-        torchrun=int(AT_THE_START.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else 0,
-        agent_port=AT_THE_START.get("MASTER_PORT") if has_agent else None,
-        spawn=json.loads(os.environ.get(SPAWN, "null")),
-        argv=sys.argv,
+        agent_port=gpus.AT_THE_START.get("MASTER_PORT") if has_agent else None,
     )
     old(**settings)
+    gpus.provide(dist.get_world_size())
     events.record("joined", rank=dist.get_rank(), size=dist.get_world_size())
 
 
@@ -100,16 +96,20 @@ def patch_spawn() -> None:
     @wrap(spawn, "start_processes")
     def _(old: Any, *arguments: Any, **keywords: Any) -> Any:
         count = by_name(old, arguments, keywords).get("nprocs", 1)
-        os.environ[SPAWN] = json.dumps({"count": count, "at": next(iter(events.user_lines()), "")})
+        gpus.provide(count)
+        os.environ[gpus.SPAWN] = json.dumps({"count": count, "at": next(iter(events.user_lines()), "")})
         try:
             return old(*arguments, **keywords)
         finally:
-            os.environ.pop(SPAWN, None)
+            os.environ.pop(gpus.SPAWN, None)
 
     def wait(old: Any, self: Any, timeout: float | None = None, *arguments: Any, **keywords: Any) -> Any:
-        if timeout is None:
-            events.record("waits_for_children")
-        return old(self, timeout, *arguments, **keywords)
+        if timeout is not None:
+            return old(self, timeout, *arguments, **keywords)
+        events.record("waits_for_children")
+        result = old(self, timeout, *arguments, **keywords)
+        events.record("waited_for_children")
+        return result
 
     torch.multiprocessing.start_processes = spawn.start_processes
     wrap(spawn.ProcessContext, "join")(wait)
@@ -119,20 +119,30 @@ def patch_spawn() -> None:
 def wrap_model(old: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
     given = by_name(old, (self, *arguments), keywords)
     model = given["module"]
-    indexes = [gpus.index_of(device) for device in given.get("device_ids") or []]
+    for device in given.get("device_ids") or []:
+        gpus.place(device)
     homes = dict(gpus.state.modules[part] for part in model.modules() if part in gpus.state.modules)
-    events.record("model_placed", gpus=homes, device_ids=[gpus.name_of(each) for each in indexes if each is not None])
+    homes.pop("", None)
+    events.record("model_placed", gpus=homes)
     try:
         old(**given | {"device_ids": None, "output_device": None})
     except (RuntimeError, ValueError):
         tensors = [*model.named_parameters(), *model.named_buffers()]
         if names := [name for name, tensor in tensors if torch.nn.parameter.is_lazy(tensor)]:
-            inputs = inspect.signature(model.forward).parameters.values()
-            events.record("lazy", names=names, inputs=[each.name for each in inputs if each.default is each.empty])
+            events.record("lazy", names=names)
         raise
 
 
+def patch_lightning(parser: Any) -> None:
+    @wrap(parser, "_sanitize_gpu_ids")  # Trainer(devices=4) asks for four
+    def _(old: Any, indexes: list[int], *arguments: Any, **keywords: Any) -> Any:
+        gpus.provide(max(indexes, default=0) + 1)
+        return old(indexes, *arguments, **keywords)
+
+
 def install() -> None:
+    for package in ("lightning.fabric", "lightning_fabric"):
+        after_import(f"{package}.utilities.device_parser", patch_lightning)
     patch_groups()
     patch_spawn()
     wrap(DistributedDataParallel, "__init__")(wrap_model)

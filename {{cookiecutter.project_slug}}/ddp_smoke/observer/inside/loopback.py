@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddp_smoke.observer import events
+from ddp_smoke.observer.inside.gpus import provide
 from ddp_smoke.observer.inside.patching import after_import, wrap
 
 LOOPBACK = "127.0.0.1"
@@ -54,6 +55,7 @@ def patch_torchrun(api: Any) -> None:
     @wrap(api, "launch_agent")
     def _(old: Any, config: Any, *arguments: Any, **keywords: Any) -> Any:
         events.record("torchrun", nodes=config.min_nodes, processes=config.nproc_per_node)
+        provide(config.nproc_per_node)
         events.record("waits_for_children")
         port = config.rdzv_endpoint.rpartition(":")[2]
         is_static = config.rdzv_backend == "static"
