@@ -72,7 +72,7 @@ def start_epoch(old: Any, loader: Any) -> Any:
     record(
         "epoch",
         number=number,
-        length=None if is_stream else length_of(loader),
+        length=None if is_stream else length_of(loader._index_sampler),
         size=size,
         loader_at=made_at.get(id(loader), ""),
         dataset=id(loader.dataset),

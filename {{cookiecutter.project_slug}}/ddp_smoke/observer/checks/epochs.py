@@ -1,0 +1,130 @@
+"""Each pass over a DataLoader: whether it was trained on, whether its order changes, and how validation is scored."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ddp_smoke.observer.events import Event, Process, Run
+from ddp_smoke.observer.findings import Finding
+from ddp_smoke.observer.source import loader_of, loop_at, statements_around, text_at
+
+
+@dataclass
+class Epoch:
+    start: Event
+    batches: list[Event] = field(default_factory=list)
+    trained: int = 0  # batches that led to a backward pass
+    is_scored: bool = False  # a batch went through the model without gradients, or in evaluation mode
+
+    @property
+    def is_training(self) -> bool:
+        return 2 * self.trained >= len(self.batches) > 0
+
+
+def epochs_of(process: Process) -> list[Epoch]:
+    epochs = {event.number: Epoch(event) for event in process.of("epoch")}
+    waiting: list[Epoch] = []  # one for each batch that may yet be trained on
+    has_run = False
+    for event in process.of("batch", "forward", "backward"):
+        if event.kind == "batch" and event.epoch in epochs:
+            epoch = epochs[event.epoch]
+            epoch.batches.append(event)
+            waiting = [epoch] if has_run else [*waiting, epoch]
+            has_run = False
+        elif event.kind == "forward":
+            has_run = True
+            if waiting and not (event.has_grad and event.is_training):
+                waiting[-1].is_scored = True
+        elif event.kind == "backward":
+            for epoch in waiting:
+                epoch.trained += 1
+            waiting = []
+    return list(epochs.values())
+
+
+def training_epochs(process: Process) -> list[Epoch]:
+    return [epoch for epoch in epochs_of(process) if epoch.is_training]
+
+
+def name_in(place: str, pattern: str, default: str) -> str:
+    """The user's own name for something, if the line shows it."""
+    found = re.search(pattern, text_at(place))
+    return found[1] if found else default
+
+
+def dataset_name(start: Event) -> str:
+    return name_in(start.loader_at, r"Loader\((?:dataset=)?([\w.]+)[,)]", "dataset")
+
+
+def check_order(run: Run) -> Iterator[Finding]:
+    by_dataset: dict[int, list[Epoch]] = {}
+    for epoch in training_epochs(run.ranks[0]):
+        if epoch.start.sampler and epoch.start.sampler["shuffle"]:
+            by_dataset.setdefault(epoch.start.dataset, []).append(epoch)
+    for epochs in by_dataset.values():
+        settings = {(epoch.start.sampler["seed"], epoch.start.sampler["epoch"]) for epoch in epochs}
+        orders = {epoch.batches[0].indices for epoch in epochs}
+        if len(epochs) == 1:
+            yield Finding("skip", "set_epoch was not checked, since only one epoch was seen.")
+        elif len(orders) > 1:
+            yield Finding("ok", "Each epoch has a new order.")
+        elif len(settings) == 1:
+            yield same_order(epochs[0].start, len(epochs))
+
+
+def same_order(start: Event, count: int) -> Finding:
+    text = (
+        f"Every epoch has the same order: the DistributedSampler stayed at epoch {start.sampler['epoch']} for {count} "
+        "epochs.\nEach rank trains on the same batches again and again, which lowers the final accuracy."
+    )
+    loop = loop_at(start.at)
+    loader = ast.unparse(loader_of(loop)) if loop else name_in(start.at, r"iter\(([\w.]+)\)", "loader")
+    sampler = "batch_sampler.sampler" if "batch_sampler=" in text_at(start.loader_at) else "sampler"
+    outer = [node for node in statements_around(start.at) if isinstance(node, ast.For) and node is not loop]
+    epoch = ast.unparse(outer[0].target) if outer else "epoch"
+    fix = f"{loader}.{sampler}.set_epoch({epoch})  # in each epoch, before the loop over the batches"
+    return Finding("FAIL", text, (start.at,), fix)
+
+
+def check_validation(run: Run) -> Iterator[Finding]:
+    process = run.ranks[0]
+    epochs = epochs_of(process)
+    trained_on = {epoch.start.dataset for epoch in epochs if epoch.is_training}
+    scored = {e.start.at: e for e in reversed(epochs) if e.is_scored and e.start.dataset not in trained_on}
+    for epoch in scored.values():
+        start, sampler = epoch.start, epoch.start.sampler
+        if sampler and start.size and (extra := (sampler["length"] or 0) * sampler["num_replicas"] - start.size) > 0:
+            text = (
+                f"The validation sampler repeats {extra} of the {start.size} samples, to give the ranks equal parts.\n"
+                "Those count twice, so the score changes with the number of GPUs."
+            )
+            fix = (
+                f"sampler=range(dist.get_rank(), len({dataset_name(start)}), dist.get_world_size())"
+                "  # in the DataLoader\n"
+                "# The parts are then unequal: call model.module, and all-reduce sums and counts after the loop."
+            )
+            is_own = "Sampler" in text_at(sampler["at"])
+            yield Finding("note", text, (sampler["at"],), fix if is_own else "# Compute the final score on one GPU.")
+        if start.is_split and is_never_reduced(process, epoch):
+            text = (
+                "Each rank scores only its own part of this data, and no collective combines the scores.\n"
+                "What is printed, or what chooses the best checkpoint, comes from one part."
+            )
+            fix = (
+                'totals = torch.tensor([score_sum, sample_count], dtype=torch.float64, device="cuda")'
+                "  # after the loop\ndist.all_reduce(totals)\nscore = (totals[0] / totals[1]).item()"
+            )
+            yield Finding("note", text, (start.at,), fix)
+
+
+def is_never_reduced(process: Process, epoch: Epoch) -> bool:
+    position = next(number for number, event in enumerate(process.events) if event is epoch.batches[0])
+    for event in process.events[position:]:
+        if event.kind == "collective" and re.search("reduce|gather", event.name):
+            return False
+        if event.kind == "backward":
+            return True
+    return not process.of("enough", "error")  # or it was ended before it could
