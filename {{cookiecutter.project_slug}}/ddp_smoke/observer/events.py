@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import sysconfig
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, SimpleNamespace
@@ -13,16 +14,22 @@ from typing import Any
 
 FOLDER = "DDP_SMOKE_FOLDER"  # this variable names the observer's temporary folder
 GPUS = "DDP_SMOKE_GPUS"  # and this one, the number of pretend GPUs
+GPUS_GIVEN = "DDP_SMOKE_GPUS_GIVEN"  # this one is "1" if the user gave that number
+BATCHES = "DDP_SMOKE_BATCHES"  # and this one, the length of a shortened epoch, or 0 for whole epochs
 NOT_THE_USERS = ("-packages", sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
-Event = SimpleNamespace  # its kind, `at`, and the fields given to `record`
+Event = SimpleNamespace  # its kind, time, `at`, and the fields given to `record`
 
 
-def user_lines() -> list[str]:
+def is_the_users(path: str) -> bool:
+    return not any(part in path for part in NOT_THE_USERS)
+
+
+def user_lines(frame: FrameType | None = None) -> list[str]:
     """Where the calling thread stands outside the libraries, innermost first, as file:line."""
     lines = []
-    frame: FrameType | None = sys._getframe(1)
+    frame = frame or sys._getframe(1)
     while frame:
-        if not any(part in frame.f_code.co_filename for part in NOT_THE_USERS):
+        if is_the_users(frame.f_code.co_filename):
             lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
     return lines
@@ -30,7 +37,7 @@ def user_lines() -> list[str]:
 
 def record(kind: str, **fields: Any) -> None:
     """`at` is the user's innermost line, unless it is given. The write is not buffered, so a kill loses nothing."""
-    event = {"kind": kind, "at": next(iter(user_lines()), "")} | fields
+    event = {"kind": kind, "time": time.time(), "at": next(iter(user_lines()), "")} | fields
     with open(Path(os.environ[FOLDER], "events", str(os.getpid())), "ab", buffering=0) as file:
         file.write(json.dumps(event, default=str).encode() + b"\n")
 
@@ -62,6 +69,10 @@ class Run:
     @property
     def ranks(self) -> list[Process]:
         return sorted((each for each in self.processes.values() if each.rank is not None), key=lambda x: x.rank or 0)
+
+    def of(self, *kinds: str) -> list[Event]:
+        """The events of all processes, earliest first."""
+        return sorted((event for each in self.processes.values() for event in each.of(*kinds)), key=lambda x: x.time)
 
     def read_events(self) -> None:
         for path in (self.folder / "events").iterdir():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import textwrap
 from dataclasses import dataclass
 from typing import Literal
+
+from ddp_smoke.observer.source import text_at
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Finding:
         return f"{self.verdict:6}" + "\n".join(parts).replace("\n", "\n      ")
 
 
+def short_place(place: str) -> str:
+    return place if os.path.relpath(place).startswith("..") else os.path.relpath(place)
+
+
 def shown(place: str) -> str:
-    path, _, number = place.rpartition(":")
-    name = path if os.path.relpath(path).startswith("..") else os.path.relpath(path)
-    return f"{name}:{number}: {linecache.getline(path, int(number)).strip()}"
+    return f"{short_place(place)}: {text_at(place)}"

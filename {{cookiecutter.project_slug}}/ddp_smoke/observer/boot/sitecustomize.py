@@ -11,7 +11,18 @@ from typing import Any
 
 HERE = Path(__file__).parent
 AT_THE_START = ["lifetime", "files"]
-WITH_TORCH = ["gpus", "cuda", "loopback", "launch", "sync_batchnorm", "collectives", "wrapper", "training", "batches", "shortening"]
+WITH_TORCH = [
+    "gpus",
+    "cuda",
+    "loopback",
+    "launch",
+    "sync_batchnorm",
+    "collectives",
+    "wrapper",
+    "training",
+    "batches",
+    "shortening",
+]
 
 
 def install(names: list[str]) -> None:

@@ -1,0 +1,42 @@
+"""torchrun --nproc_per_node=2 right_slow_batches.py
+
+A batch takes as long as a large model would, and validation must still be reached.
+"""
+
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+
+class Rows(Dataset):
+    def __init__(self, first, count):
+        self.first, self.count = first, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, i):
+        return torch.cos(torch.arange(1, 5) * float(self.first + i)), torch.tensor([i % 2.0])
+
+
+dist.init_process_group("nccl")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.cuda.set_device(rank)
+torch.manual_seed(0)
+model = DDP(nn.Linear(4, 1).cuda(), device_ids=[rank])
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+data = Rows(0, 1_281_167)
+loader = DataLoader(data, batch_size=128, sampler=DistributedSampler(data), num_workers=1, persistent_workers=True)
+for epoch in range(90):
+    loader.sampler.set_epoch(epoch)
+    for x, y in loader:
+        time.sleep(2)
+        optimizer.zero_grad()
+        F.mse_loss(model(x.cuda()), y.cuda()).backward()
+        optimizer.step()
+    dist.barrier()

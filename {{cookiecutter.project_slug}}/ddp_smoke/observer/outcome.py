@@ -1,0 +1,94 @@
+"""When the command has been observed long enough, and what to say of how it ended."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+
+from ddp_smoke.observer.events import Event, Process, Run
+from ddp_smoke.observer.findings import Finding
+
+EPOCHS, STEPS = 3, 200  # either is enough
+SECONDS_TO_END_BY_ITSELF = 5
+SECONDS_OF_TRAINING = {30: 3, 45: 1, 180: 0}  # after so many seconds, so many steps are enough
+FROM_SHORT_EPOCHS = re.compile("ZeroDivisionError|StopIteration|IndexError|AssertionError|ValueError|UnboundLocalError")
+FROM_ANOTHER_PROCESS = re.compile(
+    "ChildFailedError|ProcessRaisedException|ProcessExitedException|(closed|reset) by peer"
+)
+
+
+def trainers(run: Run) -> list[Process]:
+    return [process for process in run.processes.values() if process.of("training", "step")]
+
+
+def epochs_of(process: Process) -> int:
+    """Its passes over a loader in which an optimizer stepped, without the current one."""
+    kinds = [event.kind for event in process.of("loop", "step")]
+    return sum(pair == ("step", "loop") for pair in itertools.pairwise(kinds))
+
+
+def has_seen_enough(run: Run) -> bool:
+    """The observer ends all processes at once, since a rank that ended by itself would look like a hang."""
+    if not trainers(run):
+        return False
+    seconds = time.time() - run.of("training", "step")[0].time
+    steps = [len(process.of("step")) for process in trainers(run)]
+    if any(seconds > limit and max(steps) >= least for limit, least in SECONDS_OF_TRAINING.items()):
+        return True
+    are_far = all(epochs_of(process) > EPOCHS or len(process.of("step")) > STEPS for process in trainers(run))
+    return are_far and seconds > SECONDS_TO_END_BY_ITSELF
+
+
+def first_error(run: Run) -> Event | None:
+    return min(run.of("error"), key=lambda error: bool(FROM_ANOTHER_PROCESS.search(error.text)), default=None)
+
+
+def has_failed(run: Run, status: int | None) -> bool:
+    return bool(status) or any(rank.of("error") for rank in run.ranks)
+
+
+def was_shortened(run: Run) -> bool:
+    was_cut = any(end.batches < end.length for end in run.of("loop_end"))
+    return was_cut or any(loop.short != loop.length for loop in run.of("loop"))
+
+
+def may_need_whole_epochs(run: Run, status: int | None) -> bool:
+    """As for `i % (len(loader) // 100)`, or for accumulation over more batches than a short epoch has."""
+    if has_failed(run, status):
+        error = first_error(run)
+        return was_shortened(run) and bool(error and FROM_SHORT_EPOCHS.search(error.text))
+    return was_shortened(run) and not run.of("step") and bool(trainers(run))
+
+
+def positions(run: Run) -> tuple[str, ...]:
+    """The lines at which the ranks were last seen, or before there are any, the newest process."""
+    processes = run.ranks or [run.processes[pid] for pid in sorted(run.processes)[::-1]]
+    places = [event.at for process in processes for event in process.of("position")[-1:] if event.at]
+    return tuple(dict.fromkeys(places if run.ranks else places[:1]))
+
+
+def why_it_could_not_run(run: Run, status: int | None) -> str:
+    if not run.processes:
+        return f"`{run.command[0]}` started no Python that smoke could observe. Python's -I and -E shut smoke out."
+    if has_failed(run, status):
+        if error := first_error(run):
+            return f"The script stopped with an error, here on the CPU:\n\n{error.traceback}"
+        output = (run.folder / "output").read_text(errors="replace").splitlines()
+        return "\n".join([f"The command ended with status {status}. Its last output:\n", *output[-60:]])
+    if not run.of("step"):
+        return "No optimizer stepped, so the training was not examined. Give the command that trains."
+    return ""
+
+
+def check(run: Run) -> list[Finding]:
+    found = []
+    if run.of("step") and len(run.ranks) < 2:
+        text = (
+            "The command ran as one process, so nothing was compared between ranks. Give the command for several GPUs."
+        )
+        found.append(Finding("note", text))
+    if run.of("enough") and run.of("step"):
+        steps = max(len(process.of("step")) for process in trainers(run))
+        found.append(Finding("skip", f"What the script does after step {steps}: smoke ended it there."))
+    return found
