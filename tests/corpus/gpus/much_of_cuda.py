@@ -1,4 +1,4 @@
-"""torchrun --nnodes=2 --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=node0.invalid:29400 much_of_cuda.py
+"""torchrun --nnodes=2 --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 much_of_cuda.py
 
 A right script that uses much of torch.cuda, and asserts what it would find on GPUs.
 In the suite.
@@ -78,7 +78,7 @@ for epoch in range(2):
         torch.cuda.current_stream().wait_stream(stream)
         assert x.is_cuda
         with torch.cuda.amp.autocast():
-            loss = nn.functional.cross_entropy(model(shift(x)), y)
+            loss = nn.functional.cross_entropy(model(shift(x).half()), y)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)

@@ -85,25 +85,34 @@ def patch_answers() -> None:
         "is_available": lambda: bool(visible()),
         "device_count": lambda: len(visible()),
         "current_accelerator": lambda check_available=False: torch.device("cuda") if visible() else None,
+        "is_initialized": lambda: state.listed is not None,
+        "manual_seed": seed_gpu,
+        "manual_seed_all": seed_gpu,
         "is_bf16_supported": always(True),
         "is_current_stream_capturing": always(False),
         "get_device_name": always(PROPERTIES.name),
         "get_device_capability": always((PROPERTIES.major, PROPERTIES.minor)),
         "get_device_properties": always(PROPERTIES),
+        "get_rng_state": lambda device="cuda": torch.zeros(16, dtype=torch.uint8),
         "get_rng_state_all": lambda: [torch.cuda.get_rng_state() for _ in visible()],
         "initial_seed": torch.initial_seed,
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": always(""),
     }
-    for module in filter(None, [torch.cuda, getattr(torch, "accelerator", None)]):
+    packages = [torch.cuda, *([torch.accelerator] if hasattr(torch, "accelerator") else [])]
+    for module in packages:
         vars(module).update(is_available=always(False), device_count=always(0))  # even if this machine has GPUs
+    for module in [*packages, torch.cuda.memory, torch.cuda.random]:
         for name in answers.keys() & vars(module).keys():
             for_scripts(module, name, answers[name])
-    # Torch calls these for the script, in manual_seed and fork_rng.
-    vars(torch.cuda).update(manual_seed=seed_gpu, manual_seed_all=seed_gpu, set_rng_state=always(None))
-    vars(torch.cuda).update(get_rng_state=lambda device="cuda": torch.zeros(16, dtype=torch.uint8))
-    for name in ("push", "pop"):
-        setattr(torch.cuda.nvtx, f"range_{name}", always(0))
+    # Torch calls these for the script, as in manual_seed and fork_rng.
+    for name in ("manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state", "set_device"):
+        vars(torch.cuda)[name] = answers[name]
+    for name in vars(torch).keys() & {"Stream", "Event"}:
+        for_scripts(torch, name, Stream)
+    vars(torch.cuda.nvtx).update(range_push=always(0), range_pop=always(0), mark=always(None))
+    vars(torch.cuda.profiler).update(start=always(None), stop=always(None))
+    vars(torch.backends.cudnn.m).update(version=always(90100), is_available=always(True))  # type: ignore[attr-defined]
     for_scripts(torch.version, "cuda", torch.version.cuda or "12.1")
     for_scripts(torch.cuda.nccl, "version", always((2, 18, 1)))
 
@@ -115,7 +124,10 @@ def patch_precision() -> None:
     ) -> None:
         # A script that takes the type from a tensor says "cpu". Half precision is very slow there.
         is_for_gpu = device_type.startswith("cuda") or bool(state.used)
-        old(self, *(("cpu", None, False) if is_for_gpu else (device_type, dtype, enabled)), *rest, **more)
+        if not is_for_gpu:
+            return old(self, device_type, dtype, enabled, *rest, **more)
+        old(self, "cpu", None, False, *rest, **more)
+        self.fast_dtype, self._enabled = torch.float32, enabled  # so that half inputs still meet float32 weights
 
     if hasattr(torch.amp, "GradScaler"):  # before torch 2.3, the scaler turns itself off
 

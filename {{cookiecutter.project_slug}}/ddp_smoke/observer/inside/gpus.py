@@ -10,6 +10,7 @@ import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -60,14 +61,14 @@ def visible() -> list[str]:
 
 def provide(count: int) -> None:
     """Unless the user said how many GPUs there are, there are as many as the command asks for."""
-    if not os.environ.get("DDP_SMOKE_GPUS_GIVEN"):
+    if not os.environ.get(events.GPUS_GIVEN):
         os.environ[events.GPUS] = str(max(count, int(os.environ[events.GPUS])))
 
 
 def index_of(device: Any) -> int | None:
     """None if it is not a GPU."""
-    if isinstance(device, int) and not isinstance(device, bool):
-        return device if device >= 0 else None
+    if isinstance(device, Integral) and not isinstance(device, bool):
+        return int(device) if int(device) >= 0 else None
     if isinstance(device, (str, Device)) and str(device).startswith("cuda"):
         return int(str(device).partition(":")[2] or state.current)
     return None
@@ -98,7 +99,9 @@ def place(device: Any) -> Any:
 
 
 def is_torch(frame: types.FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
+    """Apart from torchrun, which counts the GPUs for `--nproc_per_node=gpu`."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] == "torch" and module != "torch.distributed.run"
 
 
 def for_scripts(module: Any, name: str, value: Any) -> None:
@@ -131,7 +134,7 @@ def class_like(real: type, make: Callable[..., Any]) -> type:
 
 
 def new_device(*arguments: Any, **keywords: Any) -> torch.device:
-    is_index = len(arguments) == 1 and isinstance(arguments[0], int)
+    is_index = len(arguments) == 1 and isinstance(arguments[0], Integral)
     return Device("cuda", arguments[0]) if is_index else Device(*arguments, **keywords)
 
 
@@ -153,6 +156,8 @@ def patch_factories() -> None:
         wrap(torch, name)(make_on_cpu)
         getattr(torch, name).__qualname__ = name  # for pickle
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    for name in ("fftfreq", "rfftfreq"):
+        wrap(torch.fft, name)(make_on_cpu)
     for name in METHODS:
         wrap(torch.Tensor, name)(make_on_cpu)
     generator = torch.Generator
@@ -164,6 +169,10 @@ def patch_factories() -> None:
         old(self, place(device))
 
 
+def cpu_type(name: Any) -> Any:
+    return name.replace(".cuda", "") if isinstance(name, str) else name
+
+
 def patch_tensors() -> None:
     @wrap(torch.Tensor, "to")
     def _(old: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -173,23 +182,28 @@ def patch_tensors() -> None:
     def _(old: Any, self: Any, device: Any = None, non_blocking: bool = False, **keywords: Any) -> Any:
         return self.to("cuda" if device is None else device, **keywords)
 
+    @wrap(torch.Tensor, "type")
+    def _(old: Any, self: Any, dtype: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        return old(self, cpu_type(dtype), *arguments, **keywords)
+
     def is_cuda(self: Any) -> bool:
         """Libraries would go on to call their CUDA kernels, so only the user's own code is told yes."""
         frame = sys._getframe(1)
         return bool(state.used) and events.user_lines()[:1] == [f"{frame.f_code.co_filename}:{frame.f_lineno}"]
 
+    wrap(torch, "set_default_tensor_type")(lambda old, name: old(cpu_type(name)))
     wrap(torch.Tensor, "pin_memory")(lambda old, self, *_, **__: self)
     wrap(torch.Tensor, "record_stream")(lambda *_: None)
     torch.Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
     lazy: Any = torch.nn.parameter.UninitializedTensorMixin
-    lazy._allowed_methods.append(torch.Tensor.to)
+    lazy._allowed_methods.extend([torch.Tensor.to, torch.Tensor.type])
 
 
 def patch_models() -> None:
     @wrap(torch.nn.Module, "to")
     def _(old: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
         arguments = (keywords.pop("device"), *arguments) if "device" in keywords else arguments
-        if arguments and isinstance(arguments[0], int):
+        if arguments and isinstance(arguments[0], Integral):
             arguments = (new_device(arguments[0]), *arguments[1:])
         return old(self, *arguments, **keywords)
 
@@ -201,10 +215,12 @@ def patch_models() -> None:
             state.modules[self] = (state.last_used, next(iter(events.user_lines()), ""))
         return result
 
-    @wrap(torch, "load")
-    def _(old: Any, file: Any, map_location: Any = None, *arguments: Any, **keywords: Any) -> Any:
+    def load(old: Any, f: Any, map_location: Any = None, *arguments: Any, **keywords: Any) -> Any:
         place(map_location)
-        return old(file, "meta" if str(map_location) == "meta" else "cpu", *arguments, **keywords)
+        return old(f, "meta" if str(map_location) == "meta" else "cpu", *arguments, **keywords)
+
+    wrap(torch, "load")(load)
+    wrap(torch.jit, "load")(load)
 
 
 def install() -> None:

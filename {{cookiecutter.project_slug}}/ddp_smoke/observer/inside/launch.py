@@ -81,7 +81,12 @@ def patch_groups() -> None:
     def _(old: Any, *arguments: Any, **keywords: Any) -> Any:
         return old(**by_name(old, arguments, keywords) | {"device_ids": None})
 
-    dist.barrier = c10d.barrier
+    @wrap(c10d, "all_gather")
+    def _(old: Any, tensor_list: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
+        outputs = [each.view_as(tensor) if each.numel() == tensor.numel() else each for each in tensor_list]
+        return old(outputs, tensor, *arguments, **keywords)
+
+    dist.barrier, dist.all_gather = c10d.barrier, c10d.all_gather
     for name in vars(c10d).keys() & ON_ONE_TENSOR:
         wrap(c10d, name)(flattened)
         setattr(dist, name, getattr(c10d, name))
@@ -146,3 +151,6 @@ def install() -> None:
     patch_groups()
     patch_spawn()
     wrap(DistributedDataParallel, "__init__")(wrap_model)
+    wrap(DistributedDataParallel, "_check_comm_hook")(
+        lambda old, self, hook: None if "bf16" in hook.__name__ else old(self, hook)  # it would ask for NCCL's version
+    )

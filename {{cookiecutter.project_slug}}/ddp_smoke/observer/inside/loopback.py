@@ -6,6 +6,7 @@ import dataclasses
 import os
 import socket
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,12 @@ def open_store(old: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
     old(self, **keywords)
 
 
+def open_file_store(old: Any, self: Any, file_name: str, *arguments: Any, **keywords: Any) -> None:
+    """The script's own file may be one that a real job is using."""
+    name = f"store-{zlib.crc32(os.fsencode(os.path.abspath(file_name)))}"
+    old(self, os.path.join(os.environ[events.FOLDER], name), *arguments, **keywords)
+
+
 def patch_torchrun(api: Any) -> None:
     @wrap(api, "launch_agent")
     def _(old: Any, config: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -75,4 +82,6 @@ def patch_torchrun(api: Any) -> None:
 def install() -> None:
     keep_gloo_here()
     wrap(dist.TCPStore, "__init__")(open_store)
+    wrap(dist.FileStore, "__init__")(open_file_store)
+    after_import("accelerate.utils.other", lambda other: wrap(other, "is_port_in_use")(lambda *_, **__: False))
     after_import("torch.distributed.launcher.api", patch_torchrun)
