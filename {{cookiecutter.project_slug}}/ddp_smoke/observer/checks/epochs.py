@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding
@@ -49,6 +50,22 @@ def training_epochs(process: Process) -> list[Epoch]:
     return [epoch for epoch in epochs_of(process) if epoch.is_training]
 
 
+def paired(first: list[Epoch], second: list[Epoch]) -> Iterator[tuple[Epoch, Epoch]]:
+    """The epochs of two ranks that belong together. One rank may run loaders that the other does not."""
+
+    def purpose(epoch: Epoch) -> tuple[str, str, bool]:
+        return epoch.start.at, epoch.start.loader_at, epoch.is_training
+
+    for key in dict.fromkeys(map(purpose, first)):
+        own, other = ([epoch for epoch in epochs if purpose(epoch) == key] for epochs in (first, second))
+        yield from zip(own if own[0].is_training else own[:1], other, strict=False)
+
+
+def agree(first: list[Any], second: list[Any]) -> bool:
+    """One rank may have come further than the other."""
+    return bool(first and second) and all(a == b for a, b in zip(first, second, strict=False))
+
+
 def name_in(place: str, pattern: str, default: str) -> str:
     """The user's own name for something, if the line shows it."""
     found = re.search(pattern, text_at(place))
@@ -84,7 +101,7 @@ def same_order(start: Event, count: int) -> Finding:
     loader = ast.unparse(loader_of(loop)) if loop else name_in(start.at, r"iter\(([\w.]+)\)", "loader")
     sampler = "batch_sampler.sampler" if "batch_sampler=" in text_at(start.loader_at) else "sampler"
     outer = [node for node in statements_around(start.at) if isinstance(node, ast.For) and node is not loop]
-    epoch = ast.unparse(outer[0].target) if outer else "epoch"
+    epoch = ast.unparse(outer[0].target) if outer else f"{loader}.{sampler}.epoch + 1"
     fix = f"{loader}.{sampler}.set_epoch({epoch})  # in each epoch, before the loop over the batches"
     return Finding("FAIL", text, (start.at,), fix)
 

@@ -30,6 +30,11 @@ class Parameter:
     weights: list[int | None] = field(default_factory=list)
     gradients: list[int | None] = field(default_factory=list)
 
+    @property
+    def learns(self) -> bool:
+        """Some optimizers do without .grad. Torch's own leave a parameter alone if that is None."""
+        return any(self.gradients) or (set(self.gradients) == {None} and len(set(self.weights)) > 1)
+
 
 def parameters_of(process: Process) -> dict[Any, Parameter]:
     parameters, own = {}, {}
@@ -55,7 +60,7 @@ def check_gradients(run: Run) -> Iterator[Finding]:
     if not processes:
         return
     ranks = list(map(parameters_of, processes))
-    learning = {key for rank in ranks for key, each in rank.items() if any(each.gradients)}
+    learning = {key for rank in ranks for key, each in rank.items() if each.learns}
     if not learning:
         yield no_gradient(processes[0])
         return
@@ -117,6 +122,11 @@ def drifts(own: Parameter, other: Parameter) -> bool:
 def check_drift(run: Run) -> Iterator[Finding]:
     first, has_compared = parameters_of(run.ranks[0]), False
     for rank in run.ranks[1:]:
+        if any(each.ddp and len(each.steps) > 2 for each in first.values()) and never_steps(rank):
+            text = f"The replicas drift apart: rank {rank.rank} never calls the optimizer's step, and rank 0 does."
+            at = run.ranks[0].of("step")[0].at
+            yield Finding("FAIL", text, (at,), f"{text_at(at)}  # on every rank")
+            return
         pairs = [(first[key], each) for key, each in parameters_of(rank).items() if key in first]
         has_compared |= any(len(a.steps) > 1 and len(b.steps) > 1 and not a.may_differ for a, b in pairs)
         drifting = [pair for pair in pairs if drifts(*pair)]
@@ -129,6 +139,13 @@ def check_drift(run: Run) -> Iterator[Finding]:
         yield Finding("ok", "The replicas do not drift apart.")
     else:
         yield Finding("skip", "The replicas were not compared, since no two ranks took two steps on the same weights.")
+
+
+def never_steps(process: Process) -> bool:
+    """It has no need to, if the new weights are broadcast."""
+    names = [getattr(event, "name", "") for event in process.of("collective")]
+    has_had_time = len(process.of("backward")) > 2 and not process.of("step")
+    return has_had_time and names.count("broadcast") < 2
 
 
 def drift(process: Process, pairs: list[tuple[Parameter, Parameter]]) -> Finding:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ddp_smoke.observer.checks.data import check_augmentation, check_batches, check_datasets
+from ddp_smoke.observer.checks.batches import check_augmentation, check_batches
+from ddp_smoke.observer.checks.datasets import check_datasets
 from ddp_smoke.observer.checks.epochs import check_order, check_validation, dataset_name
 from ddp_smoke.observer.checks.replicas import check_drift, check_gradients
 from ddp_smoke.observer.events import Run
@@ -44,9 +45,13 @@ def check_graphs(run: Run) -> Iterator[Finding]:
         text += f"\nA batch lost a type, which the model then never saw: {', '.join(lost)}."
     if shifted:
         text += f"\nEdges or nodes were shifted into another graph of the batch: {', '.join(shifted)}."
-    starts = [event for event in run.of("epoch") if event.loader_at == broken[0].at]
-    fix = PADDING.format(graphs=dataset_name(starts[0]) if starts else "dataset")
-    yield Finding("FAIL", text, (broken[0].at,), fix)
+    first = broken[0]  # it may come from a loader's worker
+    owners = [run.processes[pid] for pid in first.pids if pid in run.processes]
+    starts = [event for owner in owners[::-1] for event in owner.of("epoch") if event.time <= first.time]
+    if not starts or "from_data_list" in text_at(first.at):
+        yield Finding("FAIL", text, (first.at,), PADDING.format(graphs="dataset"))
+    else:
+        yield Finding("FAIL", text, (starts[-1].loader_at,), PADDING.format(graphs=dataset_name(starts[-1])))
 
 
 def check_saved_keys(run: Run) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddp_smoke.observer.events import record
 from ddp_smoke.observer.inside import datasets
-from ddp_smoke.observer.inside.digests import digest, generator_states
+from ddp_smoke.observer.inside.digests import digest, generator_states, own_generator_states
 from ddp_smoke.observer.inside.patching import wrap
 from ddp_smoke.observer.inside.training import made_at, now, remember_lines
 
@@ -113,11 +113,25 @@ def fetch(old: Any, fetcher: Any, indices: Any) -> Any:
     fetcher.smoke_fetches = getattr(fetcher, "smoke_fetches", 0) + 1
     if fetcher.smoke_fetches > FETCHES_WATCHED or not fetcher.auto_collation:
         return old(fetcher, indices)
-    before = generator_states()
-    batch = old(fetcher, indices)
-    after = generator_states()
-    # A dataset that seeds from the sample ends in another stream on each rank.
-    if states := {name: [*before[name], after[name][0]] for name in before if before[name] != after[name]}:
-        owner = os.getppid() if get_worker_info() else os.getpid()
-        record("draws", owner=owner, indices=digest(indices), size=length_of(fetcher.dataset), states=states)
+    collate, states = fetcher.collate_fn, []
+
+    def add_state() -> None:
+        states.append(generator_states() | own_generator_states(fetcher.dataset))
+
+    def watched_collate(samples: Any) -> Any:
+        add_state()
+        return collate(samples)
+
+    add_state()
+    fetcher.collate_fn = watched_collate
+    try:
+        batch = old(fetcher, indices)
+    finally:
+        fetcher.collate_fn = collate
+    add_state()
+    facts = {"owner": os.getppid() if get_worker_info() else os.getpid(), "size": length_of(fetcher.dataset)}
+    for drawer, (before, after) in zip(["dataset", "collate_fn"], itertools.pairwise(states), strict=False):
+        for name in (name for name in before if after.get(name, before[name]) != before[name]):
+            state = [drawer, name, *before[name], after[name][0]]  # a dataset that seeds itself ends somewhere else
+            record("draws", indices=digest(indices), state=state, **facts)
     return batch

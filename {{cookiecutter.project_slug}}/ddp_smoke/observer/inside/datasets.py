@@ -20,7 +20,7 @@ from ddp_smoke.observer.events import record
 from ddp_smoke.observer.inside.digests import checksum, digest, leaves
 from ddp_smoke.observer.inside.patching import after_import, wrap
 
-MOST_DATASETS, MOST_SAMPLES = 4, 512
+MOST_DATASETS, MOST_SAMPLES = 4, 4096
 looked_into: set[int] = set()
 
 
@@ -71,12 +71,12 @@ def for_seconds(seconds: float, numbers: range) -> Iterator[int]:
             return
 
 
-def read(dataset: Any, index: int) -> tuple[int, int]:
+def read(dataset: Any, index: int, seed: int = 0) -> tuple[int, int]:
     """Digests of a sample's inputs, and of its integer labels. Its augmentation is the same on every rank."""
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
     if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(0)
+        numpy_random.seed(seed)
     parts = list(leaves(dataset[index]))
     labels = [part for part in parts if is_label(part)]
     return digest([part for part in parts if not is_label(part)]), digest(labels)
@@ -97,15 +97,16 @@ def names_of(dataset: Any) -> list[int]:
 
 
 def record_samples(dataset: Any) -> None:
-    samples = []
+    samples, is_random = [], False
     with suppress(Exception):
-        for index in for_seconds(0.5, range(min(len(dataset), MOST_SAMPLES))):
-            samples.append(read(dataset, index))
-        if any(read(dataset, index) != samples[index] for index in range(min(len(samples), 16))):
+        samples = [read(dataset, index) for index in for_seconds(0.4, range(min(len(dataset), MOST_SAMPLES)))]
+        some = range(min(len(samples), 64))
+        is_random = any(read(dataset, index, seed=index + 1) != samples[index] for index in some)
+        if any(read(dataset, index) != samples[index] for index in some[:16]):
             samples = []  # it has a generator of its own
     names = names_of(dataset)
     facts = {"samples": samples, "order": checksum(names), "names": sorted(names)[:MOST_SAMPLES]}
-    record("samples", owner=os.getppid(), dataset=id(dataset), **facts)
+    record("samples", owner=os.getppid(), dataset=id(dataset), is_random=is_random, **facts)
 
 
 def batch_mixed_graphs(loader: Any) -> None:
@@ -138,5 +139,5 @@ def collate(old: Any, cls: Any, data_list: Any, *arguments: Any, **keywords: Any
         if isinstance(key, tuple) and key in graphs[0]:
             gaps = [graph for graph in gaps if size_of(graph.get(key[0])) or size_of(graph.get(key[-1]))]
         if gaps:
-            record("broken_batch", type=str(key), is_lost=key not in graphs[0])
+            record("broken_batch", type=str(key), is_lost=key not in graphs[0], pids=[os.getpid(), os.getppid()])
     return old(cls, data_list, *arguments, **keywords)

@@ -20,6 +20,8 @@ def checksum(value: Any) -> int:
 
 def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
     """The tensors, arrays, numbers and texts in a batch."""
+    if getattr(getattr(value, "dtype", None), "hasobject", False):  # its bytes are addresses
+        value = value.tolist()
     if isinstance(value, torch.Tensor | int | float | str | PurePath) or hasattr(type(value), "tobytes"):
         yield value
         return
@@ -61,4 +63,19 @@ def generator_states() -> dict[str, tuple[int, int]]:
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
         states["numpy"] = (digest(state.get("key")), state.get("pos", 0))
+    return states
+
+
+def own_generator_states(dataset: Any) -> dict[str, tuple[int, int]]:
+    """The same for generators that a dataset holds. Any random number changes the first of the two."""
+    states = {}
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if isinstance(value, torch.Generator):
+            states[f"self.{name}"] = (digest(value.get_state()), 0)
+        elif type(value) is random.Random:
+            states[f"self.{name}"] = (hash(value.getstate()[1]), 0)
+        elif type(value).__module__.startswith("numpy.random") and hasattr(value, "normal"):
+            states[f"self.{name}"] = (digest(value._bit_generator.state), 0)
     return states
