@@ -1,27 +1,76 @@
-"""Starting the command, and ending every process of it."""
+"""Starting the command so that it can change no file, and leaves no process."""
 
 from __future__ import annotations
 
+import errno
 import os
-import signal
+import shlex
+import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from ddp_smoke.observer import landlock
+
+START_GUARD = "import sys; sys.path.append(sys.argv[1]); import ddp_smoke.observer.guard as g; g.main(*sys.argv[2:])"
+CHANGE_ATTRIBUTES = "chgrp chmod chown touch".split()  # Landlock does not cover modes, owners and times
+CHANGE_FILES = "cp dd install ln mv rm rmdir rsync shred truncate unlink".split()
+REFUSE = 'echo "${0##*/}: Permission denied: smoke lets only Python write files" >&2; exit 1'
+MAKE_FOLDERS = """
+import os, sys
+assert "ddp_smoke.observer.inside.layer" in sys.modules, "mkdir: Permission denied"
+for word in sys.argv[1:]:
+    if not word.startswith("-"):
+        os.makedirs(word, exist_ok=True)
+"""
+
+
+def landlock_version() -> int:
+    """The variable lets a test act as an older system."""
+    return min(landlock.version(), int(os.environ.get("DDP_SMOKE_LANDLOCK", sys.maxsize)))
+
+
+def stand_ins() -> dict[str, str]:
+    """Shell scripts that take the place of programs. Scripts often need `mkdir` and `tee` to succeed."""
+    refused = CHANGE_ATTRIBUTES if landlock_version() else CHANGE_ATTRIBUTES + CHANGE_FILES
+    mkdir = shlex.join([sys.executable, "-c", MAKE_FOLDERS])
+    return dict.fromkeys(refused, REFUSE) | {"mkdir": f'exec {mkdir} "$@"', "tee": "exec cat"}
+
+
+def environment(env: Mapping[str, str], folder: Path) -> dict[str, str]:
+    for name in ("tmp", "bin"):
+        (folder / name).mkdir(exist_ok=True)
+    for name, script in stand_ins().items():
+        (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / "bin" / name).chmod(0o755)
+    return {
+        **env,
+        **({} if landlock_version() else {"SHELLOPTS": "noclobber"}),  # bash's `>` then replaces no file
+        "PATH": f"{folder / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}",
+        "TMPDIR": str(folder / "tmp"),
+        "DDP_SMOKE_TMPDIR": env.get("TMPDIR", ""),
+        "PYTHONDONTWRITEBYTECODE": "1",  # what is already compiled is still read
+    }
 
 
 @contextmanager
 def started(command: list[str], env: Mapping[str, str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Its output goes to `folder`/output. On leaving, no process of it lives."""
-    with (folder / "output").open("ab") as output:
-        process = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
-        yield process
-    finally:
-        for path in (folder / "events").iterdir():
-            with suppress(OSError):
-                os.kill(int(path.name), signal.SIGKILL)
-        process.kill()
-        process.wait()
+    """Its output goes to `folder`/output, and the process has its exit status. On leaving, no process of it lives."""
+    if not shutil.which(command[0], path=env.get("PATH")):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command[0])
+    folder = folder.resolve()
+    guard = [sys.executable, "-I", "-S", "-B", "-c", START_GUARD, str(Path(__file__).parents[2])]
+    words = [*guard, str(folder), str(landlock_version()), str(os.getpid()), *command]
+    env = environment(env, folder)
+    with (
+        (folder / "output").open("ab") as output,
+        subprocess.Popen(
+            words, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.communicate()

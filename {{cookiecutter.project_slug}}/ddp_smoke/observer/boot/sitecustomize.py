@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-AT_THE_START = ["lifetime", "files"]
+AT_THE_START = ["lifetime", "files", "libraries", "trackers", "lifeline"]
 WITH_TORCH = [
     "gpus",
     "cuda",
