@@ -55,7 +55,7 @@ def test_an_example_trains_resumes_and_predicts_as_on_the_cpu_from_the_same_lazy
 def test_a_recipe_trains_on_the_device(pretend, request, tmp_path, name):
     task, settings = recipe_settings(name, request)
     assert "on pretend" in pretend(2, task, env={"USE_HUB_KERNELS": 0}, **settings | {"max_steps": 3}).succeeded()
-    assert log_rows(tmp_path / "run")[-1]["train/grad_norm"] > 0
+    assert [row for row in log_rows(tmp_path / "run") if "epoch" in row][-1]["train/grad_norm"] > 0
 
 
 WIDE = """

@@ -797,7 +797,7 @@ class Run:
         """A forward pass that changes a weight, or a buffer that learns from the samples, makes the replicas drift."""
         first, *others = all_gather(checksums(self.model))
         if names := [name for name in self.finite_names if not math.isfinite(first.get(name, 0))]:
-            raise FloatingPointError(f"{', '.join(names[:5])} is not finite. No checkpoint has that. Try a lower --lr.")
+            raise FloatingPointError(f"{', '.join(names[:5])} is not finite. No checkpoint has seen that. Lower --lr.")
         if names := sorted({name for x in others for name in differences(first, x) if not name.endswith(STATISTICS)}):
             fix = "Change it in after_step, or in before_step from context.data. --allow-local keeps rank 0's buffers."
             raise UserError(f"The replicas differ in {names[:5]}: each rank changes that in its own way. {fix}")

@@ -20,12 +20,12 @@ from example.targets import Target, describe_targets, stack_targets, stratified_
 @dataclass
 class Options:
     data: Path | None = None  # a TU folder, a saved list of Data or HeteroData, or a saved InMemoryDataset
+    embeddings: bool = False  # predict.py also writes each graph's embedding
     target: Literal["auto", "classes", "multi_label", "regression"] = "auto"  # auto chooses from the graphs' y
     fold: int = 0  # which fifth of the graphs is the test split, 0 to 4
     hidden: int = 64
     layers: int = 4
     dropout: float = 0.1  # share of nodes whose features are hidden in training, except in regression
-    embeddings: bool = False  # predict.py also writes each graph's embedding
 
 
 class Splits(dict[str, list[HeteroData]]):

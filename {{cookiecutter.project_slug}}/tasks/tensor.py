@@ -16,6 +16,7 @@ from example.tables import Table, generated_table, read_table, refuse_near_twins
 @dataclass
 class Options:
     data: Path | None = None  # a CSV or .npz file
+    embeddings: bool = False  # predict.py also writes each row's embedding
     test_data: Path | None = None  # a file to test on (else a fifth of --data)
     label: str | None = None  # the label column: a name, or a number from 0 (last)
     id_columns: tuple[str, ...] | None = None  # columns that are no features (those named like id or sample_id)
@@ -26,7 +27,6 @@ class Options:
     layers: int = 2
     dropout: float = 0.1
     noise: float = 0.1  # added to the standardised features in training
-    embeddings: bool = False  # predict.py also writes each row's embedding
 
 
 class Splits(dict[str, TensorDataset]):
