@@ -5,21 +5,19 @@ Those of the model and the batch would, and they report the device cpu:0, so tha
 
 from __future__ import annotations
 
-import copy
-import sys
-import sysconfig
-import traceback
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ddp_smoke import Failure, NotChecked
+from ddp_extras.gathering import JoinedOutputs, as_one_process, tensors_in
+from ddp_extras.workers import leaves
+from ddp_smoke import Failure
 from ddp_smoke.launching import Lab
-from ddp_smoke.tensors import joined, leaving_no_trace, named_leaves
+from ddp_smoke.tensors import attributes_of, copied, leaving_no_trace, task_line
+from train import copy_to
 
 PRETEND = torch.device("cpu", 0)
 DEVICE, HOST, UNKNOWN = "device", "host", "unknown"
@@ -29,14 +27,6 @@ MAY_MIX = {  # these take tensors from the host beside those on a device
     *("rnn_relu", "__set__", "_has_compatible_shallow_copy_type"),
 }
 INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")  # a device tensor takes indices from the host
-
-
-class OnlyFailsOnDevice(Exception):
-    pass
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in named_leaves(value, object_depth=0) if isinstance(leaf, Tensor)]
 
 
 class PretendDevice(TorchFunctionMode):
@@ -62,18 +52,14 @@ class PretendDevice(TorchFunctionMode):
         if function == Tensor.device.__get__:
             return PRETEND if places == [DEVICE] else function(*args)
         if name in ("numpy", "__array__") and places == [DEVICE]:
-            self.refuse("NumPy is given a tensor that would be on the device. Call .cpu() first.")
+            raise Failure("NumPy is given a tensor that would be on the GPU. Call .cpu() first.", task_line())
         on_host = [tensor for tensor, place in zip(inputs, places, strict=True) if place == HOST and tensor.dim() > 0]
         if DEVICE in places and on_host and name not in MAY_MIX and not (name in INDEXING and places[0] != HOST):
-            self.refuse(self.cure_for(on_host[0], name))
+            raise Failure(self.fix_for(on_host[0], name), task_line())
         result = function(*args, **kwargs)
         target = self.target_of(name, args, kwargs, places)
-        if (
-            name in ("to", "cpu", "type_as", "as_tensor")
-            and isinstance(result, Tensor)
-            and places
-            and target != places[0]
-        ):
+        is_move = name in ("to", "cpu", "type_as", "as_tensor") and places and target != places[0]
+        if is_move and isinstance(result, Tensor):
             result = result.clone()  # a move makes a copy
         known = {id(tensor.untyped_storage()) for tensor in inputs if tensor.layout is torch.strided}
         for number, tensor in enumerate(tensors_in(result)):
@@ -95,7 +81,7 @@ class PretendDevice(TorchFunctionMode):
             return places[0]
         return next((place for place in (DEVICE, UNKNOWN) if place in places), HOST)
 
-    def cure_for(self, tensor: Tensor, name: str) -> str:
+    def fix_for(self, tensor: Tensor, name: str) -> str:
         if isinstance(tensor, torch.nn.Parameter):
             return f"{name} uses a layer that the model does not own. Keep layers in nn.ModuleList, not a plain list."
         return (
@@ -103,47 +89,34 @@ class PretendDevice(TorchFunctionMode):
             "device=x.device, or as a buffer. If it is the batch's, make the batch a dict, tuple or dataclass."
         )
 
-    def refuse(self, problem: str) -> None:
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_filename != __file__]
-        libraries = ("-packages", sysconfig.get_path("stdlib"), "<")
-        frame = next((each for each in stack if not any(x in each.f_code.co_filename for x in libraries)), stack[0])
-        raise OnlyFailsOnDevice(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}: {problem}")
-
 
 def moved_tensors(batch: Any) -> list[Tensor]:
-    """train.py moves what lists, dicts, dataclasses and graphs hold. Another object must have a `to` of its own."""
-    found = tensors_in(batch)
-    for _, item in named_leaves(batch, object_depth=0):
-        if hasattr(item, "to") and not isinstance(item, Tensor):
-            try:
-                moved = dict(named_leaves(copy.deepcopy(item).to(torch.device("meta"))))
-            except Exception as error:
-                raise NotChecked(
-                    f"the batch cannot be moved to torch's meta device, to see what moves: {error}"
-                ) from None
-            found += [leaf for name, leaf in named_leaves(item) if getattr(moved.get(name), "is_meta", False)]
-    return found
+    pairs = zip(leaves(batch), leaves(copy_to(torch.device("meta"), copied(batch))), strict=True)
+    return [own for own, moved in pairs if getattr(moved, "is_meta", False)]
 
 
 def on_an_accelerator(lab: Lab) -> str:
     with lab.opened() as tracer:
-        model = tracer.model
-        for split in sorted(tracer.first_batches.keys() - {"test"}):
-            batch, pretend = copy.deepcopy(tracer.first_batches[split]), PretendDevice()
-            for tensor in [*moved_tensors(batch), *model.parameters(), *model.buffers()]:
-                pretend.put(tensor, DEVICE)
-            tracer.context = replace(tracer.context, split=split)
-            try:
-                with leaving_no_trace(model), torch.set_grad_enabled(split == "train"):
-                    if split != "train":
-                        model.eval()
-                    with pretend:
-                        outputs = tracer.call("step", model, batch)
-                        if tracer.has("batch_loss"):
-                            whole = joined([outputs])
-                            for tensor in tensors_in(whole):
-                                pretend.put(tensor, DEVICE)
-                            tracer.call("batch_loss", whole)
-            except OnlyFailsOnDevice as problem:
-                raise Failure(f"this would fail on a GPU, at {problem}") from None
+        model, task = tracer.model, tracer.task
+        for split in sorted(name for name in tracer.first_batches if not name.startswith("test")):
+            batch, samples = tracer.first_batches[split]
+            batch, pretend = copied(batch), PretendDevice()
+            context = replace(tracer.context, split=split, samples=samples)
+            with leaving_no_trace(model), torch.set_grad_enabled(split == "train"):
+                for cached in set(tensors_in(attributes_of(model))) - tracer.unmoved:
+                    pretend.put(cached, UNKNOWN)
+                for tensor in [*moved_tensors(batch), *model.parameters(), *model.buffers()]:
+                    pretend.put(tensor, DEVICE)
+                if split != "train":
+                    model.eval()
+                with pretend:
+                    outputs = task.step(model, batch, context=context)
+                whole = JoinedOutputs([outputs])
+                for tensor in tensors_in(whole):
+                    pretend.put(tensor, DEVICE)
+                with pretend, as_one_process(), torch.no_grad():
+                    if task.batch_loss:
+                        task.batch_loss(whole, context=context)
+                    if task.after_step and split == "train":
+                        task.after_step(model, whole, context)
     return "on a pretend accelerator, step mixes in no tensor of the CPU"

@@ -2,61 +2,56 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import re
-import time
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from ddp_smoke.launching import Lab
-from ddp_smoke.tensors import identity, leaving_no_trace, reseed
-from ddp_smoke.wrapping import WRAPPED, SlicedTask
+from ddp_smoke.probes import Probe
+from ddp_smoke.tensors import attributes_of, copied, identity, leaving_no_trace
+from train import TASK_FUNCTIONS, seed_everything
 
 GLOBAL_GENERATORS = "Draw from torch's, random's or numpy.random's own functions, which train.py seeds."
 
 
-def first_batch(sliced: SlicedTask) -> Any:
-    reseed(0)
-    split = sliced.splits["train"]
-    return split.batch_of(list(split.some_samples(sliced.small.batch_size)))
+def first_batches(lab: Lab, options: Any) -> list[int]:
+    """Load the data anew, and make its first batch twice."""
+    probe, found = lab.probe(Probe), []
+    seed_everything(0)
+    probe.load_data(options)
+    for _ in range(2):
+        seed_everything(0)
+        split = probe.splits["train"]
+        found.append(identity(split.batch_of(list(split.some_samples(lab.small.batch_size)))))
+    return found
 
 
 def loose_state(model: nn.Module) -> dict[str, int]:
-    """The modules' attributes that no checkpoint holds."""
-    standard = vars(nn.Module())
-    saved = model.state_dict().keys()
-    state: dict[str, int] = {}
-    for prefix, module in model.named_modules():
-        values = {name: value for name, value in vars(module).items() if name not in standard}
-        values |= dict(module.named_buffers(recurse=False))
-        state |= {f"{prefix}.{name}".lstrip("."): identity(value) for name, value in values.items()}
-    return {name: value for name, value in state.items() if name not in saved}
+    found, saved = attributes_of(model) | dict(model.named_buffers()), model.state_dict().keys()
+    return {name: identity(value) for name, value in found.items() if name not in saved}
 
 
 def likely_cause(lab: Lab, failure: str) -> str:
-    again = lab.traced(f"again-{time.monotonic_ns()}", max_steps=1)  # for its data, as a second run loads it
     with lab.opened() as tracer:
-        model, earlier_batch = tracer.model, identity(first_batch(again))
-        batches = [first_batch(tracer) for _ in range(2)]
+        first, samples = tracer.first_batches["train"]
+        model, context = tracer.model, replace(tracer.context, samples=samples)
+        (batch, repeated), (reloaded, _) = (first_batches(lab, context.options) for _ in range(2))
         before, outputs = loose_state(model), []
         for _ in range(2):
             with leaving_no_trace(model):
-                reseed(0)
-                outputs.append(identity(tracer.call("step", model, copy.deepcopy(tracer.first_batches["train"]))))
+                seed_everything(0)
+                outputs.append(identity(tracer.task.step(model, copied(first), context=context)))
                 loose = [name for name, value in loose_state(model).items() if before.get(name) != value]
-    has_own_file = lab.real.task is not None  # train.py itself rightly speaks of ranks
-    parts = [tracer.task] if has_own_file else [getattr(tracer.task, name) for name in WRAPPED if tracer.has(name)]
+    module = tracer.task.module  # if that is train.py, the rest of it rightly speaks of ranks
+    parts = [module] if lab.real.task else [getattr(module, name) for name in TASK_FUNCTIONS if vars(tracer.task)[name]]
     source = "".join(map(inspect.getsource, parts))
     rank_word = re.search(r"get_rank|get_world_size|\b(LOCAL_)?RANK\b|WORLD_SIZE", source)
     findings = {
-        f"the dataset or collate function draws from a private generator. {GLOBAL_GENERATORS}": (
-            identity(batches[0]) != identity(batches[1])
-        ),
-        "load_data makes its data or split with an unseeded generator. Give it a fixed seed.": (
-            identity(batches[0]) != earlier_batch
-        ),
+        f"the dataset or collate function draws from a private generator. {GLOBAL_GENERATORS}": batch != repeated,
+        "load_data makes its data or split with an unseeded generator. Give it a fixed seed.": batch != reloaded,
         f"the task depends on the rank ({rank_word and rank_word[0]}). train.py shares out the work.": bool(rank_word),
         f"step or the model draws from a private generator, or counts its calls in a global. {GLOBAL_GENERATORS}": (
             outputs[0] != outputs[1]

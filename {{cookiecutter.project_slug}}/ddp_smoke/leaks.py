@@ -2,51 +2,55 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import Subset
 
+from ddp_extras.indices import chosen_rows, under_subsets
+from ddp_extras.workers import leaves
 from ddp_smoke import Failure, NotChecked
 from ddp_smoke.launching import Lab
 from ddp_smoke.slices import Split
-from ddp_smoke.tensors import identity, named_leaves, reseed
+from ddp_smoke.tensors import identity
+from train import seed_everything
 
-HELD_SAMPLES, TRAIN_SAMPLES, SECONDS = 100, 100_000, 3
+HELD_SAMPLES, TRAIN_SAMPLES, LINKS, SECONDS = 100, 100_000, 200_000, 3
 
 
 def separate_splits(lab: Lab) -> str:
     splits = lab.trained().splits
     if len(splits) == 1:
         raise NotChecked("there is only a train split")
-    findings = [compare_splits(splits["train"], splits[name]) for name in ("val", "test") if name in splits]
+    findings, reasons = [], []
+    for name in (name for name in splits if name != "train"):
+        try:
+            findings.append(compare_splits(splits["train"], splits[name]))
+        except NotChecked as reason:
+            reasons.append(str(reason))
+    if reasons:
+        raise NotChecked("; ".join(reasons + findings))
     return "; ".join(findings)
 
 
-def leak(share: str, held: Split) -> Failure:
-    return Failure(f"{share} of the {held.name} samples are in train too.\nLikely cause: load_data's split.")
-
-
-def under_subsets(dataset: Any) -> tuple[Any, torch.Tensor | None]:
-    """The dataset under any Subsets, and which of its rows they select."""
-    if type(dataset) is not Subset:
-        return dataset, None
-    base, rows = under_subsets(dataset.dataset)
-    chosen = torch.as_tensor(dataset.indices, dtype=torch.long)
-    return base, chosen % len(base) if rows is None else rows[chosen]
+def leak(share: str, held: Split, what: str = "samples") -> Failure:
+    return Failure(f"{share} of the {held.name} {what} are in train too.\nLikely cause: load_data's split.")
 
 
 def compare_splits(train: Split, held: Split) -> str:
-    (base, rows), (other_base, other_rows) = under_subsets(train.dataset), under_subsets(held.dataset)
-    if rows is not None and other_rows is not None and is_same_source(base, other_base):
-        if shared := int(torch.isin(other_rows, rows).sum()):
+    are_subsets = type(train.dataset) is type(held.dataset) is Subset
+    if are_subsets and is_same_source(under_subsets(train.dataset), under_subsets(held.dataset)):
+        if shared := int(torch.isin(chosen_rows(held.dataset), chosen_rows(train.dataset)).sum()):
             raise leak(str(shared), held)
         return f"{held.name} and train are disjoint subsets"
-    if train.length == 1 and held.length == 1 and identity(train.dataset[0]) == identity(held.dataset[0]):
-        return compare_masks(train.dataset[0], held)
-    return compare_contents(train, held)
+    if train.length != 1 or held.length != 1:
+        return compare_contents(train, held)
+    graphs = [next(split.some_samples(1)) for split in (train, held)]
+    return compare_masks(graphs[0], held) if len(set(map(identity, graphs))) == 1 else compare_links(graphs, held)
 
 
 def is_same_source(one: Any, other: Any) -> bool:
@@ -62,12 +66,8 @@ def is_same_source(one: Any, other: Any) -> bool:
 
 def compare_masks(graph: Any, held: Split) -> str:
     """One graph for all splits."""
-    leaves = dict(named_leaves(graph))
-    pairs = [
-        (mask, leaves.get(name.replace("train_mask", f"{held.name}_mask")))
-        for name, mask in leaves.items()
-        if "train_mask" in name
-    ]
+    stores = getattr(graph, "stores", [graph] if isinstance(graph, dict) else [])
+    pairs = [(store["train_mask"], store.get(f"{held.name}_mask")) for store in stores if "train_mask" in store]
     if not pairs or any(other is None or mask.dtype != torch.bool for mask, other in pairs):
         raise NotChecked(f"train and {held.name} are the same single sample, which the task must split itself")
     if shared := sum(int((mask & other).sum()) for mask, other in pairs):
@@ -75,18 +75,39 @@ def compare_masks(graph: Any, held: Split) -> str:
     return f"{held.name}_mask and train_mask are disjoint"
 
 
+def compare_links(graphs: list[Any], held: Split) -> str:
+    """Each split is one graph. A few links may rightly recur, in a multigraph or at a later time."""
+    trained, scored = map(labelled_links, graphs)
+    if not trained or not scored:
+        raise NotChecked(f"train and {held.name} are one sample each, and only the task knows which parts it scores")
+    shared = len(scored & trained)
+    features = {identity([store.get("x") for store in graph.node_stores]) for graph in graphs}
+    if shared > 0.9 * len(scored) and len(features) == 1:
+        raise leak(f"{shared} of {len(scored)}", held, "links")
+    if shared:
+        raise NotChecked(f"{shared} of {len(scored)} {held.name} links are train links too, and may rightly recur")
+    return f"none of {len(scored)} {held.name} links is a link that train scores"
+
+
+def labelled_links(graph: Any) -> set[Any]:
+    """Some of them, each with its relation and label. Those with the label 0 are negatives, drawn at random."""
+    links: set[Any] = set()
+    for store in (store for store in getattr(graph, "edge_stores", []) if "edge_label_index" in store):
+        pairs = store.edge_label_index.T[:LINKS].tolist()
+        labels = store.edge_label[:LINKS].tolist() if "edge_label" in store else [1] * len(pairs)
+        links |= {(store._key, *pair, str(label)) for pair, label in zip(pairs, labels, strict=False) if label}
+    return links
+
+
 def compare_contents(train: Split, held: Split) -> str:
-    seen: dict[int, Any] = {}
     counts: Counter[int] = Counter()
     deadline = time.monotonic() + SECONDS
     for sample in train.some_samples(TRAIN_SAMPLES):
-        key = identity(sample)
-        seen[key] = sample if train.collate else None
-        counts[key] += 1
+        counts[content(train, sample)] += 1
         if time.monotonic() > deadline:
             break
-    picks = [(identity(sample), sample) for sample in held.some_samples(HELD_SAMPLES)]
-    twins = sum(key in seen and is_same_batch(train, seen[key], held, sample) for key, sample in picks)
+    picks = [content(held, sample) for sample in held.some_samples(HELD_SAMPLES)]
+    twins = sum(key in counts for key in picks)
     natural_share = sum(count for count in counts.values() if count > 1) / counts.total()
     if twins / len(picks) > 0.05 + 2 * natural_share:
         raise leak(f"{twins / len(picks):.0%}", held)
@@ -97,21 +118,27 @@ def compare_contents(train: Split, held: Split) -> str:
     return f"none of {len(picks)} {held.name} samples equals one of {counts.total()} train samples"
 
 
-def is_same_batch(train: Split, trained: Any, held: Split, sample: Any) -> bool:
-    """Samples may be mere numbers, which each split's own collate function looks up."""
-    if not train.collate or not held.collate or not isinstance(sample, int | str):
-        return True
-    batches = []
-    for split, each in ((train, trained), (held, sample)):
-        reseed(0)
-        batches.append(identity(split.batch_of([each])))
-    return batches[0] == batches[1]
+def content(split: Split, sample: Any) -> int:
+    """A sample may be a mere number, which the split's collate function or the task's step looks up."""
+    if is_number(sample) and split.collate:
+        seed_everything(0)
+        sample = split.batch_of([sample])
+    if is_number(sample):
+        raise NotChecked(f"the {split.name} samples are numbers, which may stand for other things in each split")
+    return identity(sample)
+
+
+def is_number(sample: Any) -> bool:
+    found = list(leaves(sample))
+    with suppress(TypeError):
+        return len(found) == 1 and operator.index(found[0]) is not None
+    return False
 
 
 def is_random(split: Split) -> bool:
     readings = []
     for seed in range(2) if not split.is_stream else []:
-        reseed(seed)
+        seed_everything(seed)
         readings.append(identity(list(split.some_samples(8))))
     return len(set(readings)) > 1
 

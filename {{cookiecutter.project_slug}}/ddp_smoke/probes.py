@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import copy
-import os
 import re
-import signal
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ddp_extras.task_checks import PARAMETERS, check_parameters, parameters_of
-from ddp_smoke.settings import Settings
-from ddp_smoke.tensors import has_running_statistics, identity, joined, reseed, sketch, summed_loss
+from ddp_extras.buffers import STATISTICS, saved_buffers
+from ddp_extras.gathering import JoinedOutputs, tensors_in
+from ddp_extras.task_checks import parameters_of
+from ddp_smoke.tensors import attributes_of, copied, has_running_statistics, identity, sketch, summed_loss
 from ddp_smoke.traces import Stage, Trace
 from ddp_smoke.wrapping import Context, SlicedTask
+from train import seed_everything
 
-AMPLIFIED = 2.0**20  # times the loss, so that noise or a penalty that the loop adds to its gradient vanishes beside it
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def loss_term(result: Any) -> Tensor:
@@ -28,20 +29,13 @@ def loss_term(result: Any) -> Tensor:
     return result["loss"] if isinstance(result, Mapping) else result
 
 
-class SettingsProbe(SlicedTask):
-    """Ends the run as soon as its settings are accepted."""
-
-    def load_data(self, options: Any) -> Any:
-        for name in filter(self.has, PARAMETERS):  # train.py sees only the wrappers' parameters
-            check_parameters(name, getattr(self.task, name))
-        raise SystemExit(0)
+def learned_buffers(model: nn.Module) -> int:
+    return identity({name: x for name, x in saved_buffers(model).items() if not name.endswith(STATISTICS)})
 
 
 class Probe(SlicedTask):
-    def __init__(self, real: Settings, small: Settings) -> None:
-        super().__init__(real, small)
-        self.now: Context = None  # of the step under way
-        self.names: dict[Tensor, str] = {}
+    now: Context = None  # of the step under way
+    names: dict[Tensor, str]  # of the parameters
 
     def before_step(self, model: nn.Module, context: Context) -> None:
         self.now = context
@@ -55,23 +49,23 @@ class Probe(SlicedTask):
     def before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Called as any optimizer is about to step."""
 
+    def after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Called when it has."""
+
 
 class Tracer(Probe):
-    def __init__(self, real: Settings, small: Settings, stops: bool = False) -> None:
-        super().__init__(real, small)
-        self.stops = stops  # in the middle of the second epoch, by a signal to rank 1
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.trace: Trace = {}
         self.loss_shapes: set[tuple[int, tuple[int, ...]]] = set()  # with the number of samples
-        self.is_weighted = False
-        self.lazy: list[str] = []
-        self.has_statistics = self.has_shared_norms = self.buffers_move = False
-        self.buffers = 0
-        self.first_batches: dict[str, Any] = {}  # by split
+        self.is_weighted = self.has_statistics = self.has_shared_norms = self.has_half_precision = False
+        self.buffers_move = False  # in forward passes
+        self.first_batches: dict[str, Any] = {}  # by split, each with its samples
 
     def build_model(self, options: Any, spec: Any) -> Any:
         model = self.model = self.task.build_model(options, spec)
-        tensors = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, nn.Module) else []
-        self.lazy = [name for name, tensor in tensors if is_lazy(tensor)]
+        self.lazy = [name for name, x in [*model.named_parameters(), *model.named_buffers()] if is_lazy(x)]
+        self.unmoved = set(tensors_in(attributes_of(model)))
         return model
 
     def note(self, step: int, stage: Stage, what: str, value: Any) -> None:
@@ -80,32 +74,30 @@ class Tracer(Probe):
     def before_step(self, model: nn.Module, context: Context) -> None:
         for name, parameter in model.named_parameters():
             self.note(context.step + 1, Stage.WEIGHTS, f"the weights of {name}", parameter)
-        saved = model.state_dict().keys()
-        named = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-        owners = dict(model.named_modules())
-        buffers = identity({n: b for n, b in named.items() if not has_running_statistics(owners[n.rpartition(".")[0]])})
-        self.buffers_move |= self.now is not None and buffers != self.buffers
         norms = [module for module in model.modules() if has_running_statistics(module) and module.training]
         self.has_statistics |= any("BatchNorm" in type(norm).__name__ or norm.track_running_stats for norm in norms)
         self.has_shared_norms |= any(re.search("Sync|Shared", type(norm).__name__) for norm in norms)
-        self.buffers = buffers
-        if self.stops and context.step + 1 == max(1, context.total_steps * 3 // 4) and os.environ.get("RANK") == "1":
-            signal.raise_signal(signal.SIGTERM)
         super().before_step(model, context)
 
     def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
         if self.now and context and context.split not in self.first_batches:
-            self.first_batches[context.split] = copy.deepcopy(batch)
-        if not context or not self.trains(context):
+            self.first_batches[context.split] = copied(batch), self.tell(context).samples
+        if not self.trains(context):
             return super().step(model, batch, context)
         step, micro = context.step + 1, f"micro-batch {context.micro_batch}"
         self.note(step, Stage.SAMPLES, f"the samples of {micro}", (context.epoch, list(context.samples)))
         self.note(step, Stage.BATCH, f"the content of {micro}", identity(batch))
-        outputs = super().step(model, batch, context)
-        if not self.has("batch_loss") and (loss := summed_loss(outputs)):
+        buffers = learned_buffers(model)
+        with nn.modules.module.register_module_forward_hook(self.note_precision):
+            outputs = super().step(model, batch, context)
+        self.buffers_move |= learned_buffers(model) != buffers
+        if not self.task.batch_loss and (loss := summed_loss(outputs)):
             self.note(step, Stage.LOSS, f"{micro}'s loss", loss[0])
             self.inspect_loss(outputs, len(context.samples))
         return outputs
+
+    def note_precision(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self.has_half_precision |= getattr(output, "dtype", None) in HALF_PRECISION
 
     def inspect_loss(self, outputs: dict[str, Any], samples: int) -> None:
         self.loss_shapes.add((samples, tuple(outputs["loss"].shape)))
@@ -122,39 +114,45 @@ class Tracer(Probe):
 class GradientProbe(Probe):
     """Works out each step's gradient with plain autograd, and compares it with what the optimizer is given."""
 
-    def __init__(self, real: Settings, small: Settings) -> None:
-        super().__init__(real, small)
+    scale = 1.0  # the loss is multiplied by it
+    sums: Any = 0  # given times expected, expected squared, and their difference squared
+
+    def before_step(self, model: nn.Module, context: Context) -> None:
+        self.start_again()
+        self.world = weakref.ref(dist.group.WORLD)
+        super().before_step(model, context)
+
+    def start_again(self) -> None:
         self.outputs: dict[int, dict[str, Any]] = {}  # of the latest pass, by micro-batch
         self.expected: dict[Tensor, Tensor] = {}
         self.items = 0.0
-        self.sums = torch.zeros(3, dtype=torch.float64)  # given times expected, expected squared, difference squared
-
-    def before_step(self, model: nn.Module, context: Context) -> None:
-        self.outputs, self.expected, self.items = {}, {}, 0.0
-        super().before_step(model, context)
 
     def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
         outputs = super().step(model, batch, context)
-        if not context or not self.trains(context):
+        if not self.trains(context):
             return outputs
-        if self.has("batch_loss"):
+        if self.task.batch_loss:
             self.outputs[context.micro_batch] = outputs
             return outputs
         if context.micro_batch in self.outputs:  # the loop goes over the batch again, as SAM does
-            self.outputs, self.expected, self.items = {}, {}, 0.0
+            self.start_again()
         self.outputs[context.micro_batch] = {}
         if (loss := summed_loss(outputs)) and loss[1]:
             self.items += loss[1]
-            self.add_gradient(loss[0] * AMPLIFIED)
-        return {**outputs, "loss": outputs["loss"] * AMPLIFIED}
+            self.add_gradient(loss[0] * self.scale)
+        return {**outputs, "loss": outputs["loss"] * self.scale}
 
     def batch_loss(self, outputs: Any, context: Context = None) -> Any:
         if self.trains(context):
-            own = joined([self.outputs[number] for number in sorted(self.outputs)])
-            self.outputs, self.expected, self.items = {}, {}, 1.0
+            own = JoinedOutputs([self.outputs[number] for number in sorted(self.outputs)])
+            self.start_again()
+            self.items = 1.0
             with torch.random.fork_rng():
-                self.add_gradient(loss_term(super().batch_loss(own, context)) * AMPLIFIED)
-        return loss_term(super().batch_loss(outputs, context)) * AMPLIFIED
+                loss = loss_term(super().batch_loss(own, context))
+            hidden, dist.group.WORLD = dist.group.WORLD, self.world()  # synchronised BatchNorm's backward needs it
+            self.add_gradient(loss * self.scale)
+            dist.group.WORLD = hidden
+        return loss_term(super().batch_loss(outputs, context)) * self.scale
 
     def add_gradient(self, loss: Tensor) -> None:
         trained = [parameter for parameter in self.names if parameter.requires_grad]
@@ -169,46 +167,60 @@ class GradientProbe(Probe):
                 expected = sketch(self.expected[parameter]) / self.items
                 given = torch.zeros_like(expected) if parameter.grad is None else sketch(parameter.grad)
                 self.sums += torch.stack([given @ expected, expected @ expected, (given - expected).square().sum()])
+        self.scale_gradients(optimizer, 1 / self.scale)
+
+    def after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.scale_gradients(optimizer, self.scale)  # so that it shows if the loop never clears them
+
+    def scale_gradients(self, optimizer: torch.optim.Optimizer, factor: float) -> None:
+        for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
-                parameter.grad /= AMPLIFIED
+                parameter.grad *= factor
 
 
 class LearningProbe(Probe):
-    """Gives every step the first batch, with the same draws, so that only the weights can change the loss."""
+    """Gives every step the first batch, with the same random numbers, so that the weights decide the loss."""
 
-    def __init__(self, real: Settings, small: Settings) -> None:
-        super().__init__(real, small)
-        self.repeats_one_batch = True
-        self.counts["train"] = (small.max_steps or 1) * small.batch_size
-        self.batches: dict[int, Any] = {}
-        self.losses: dict[int, dict[int, tuple[float, float]]] = {}  # step -> micro-batch -> total and count
-        self.largest_rate = 0.0
-        self.has_other_objective = False  # an optimizer stepped on something other than the task's loss
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.first: Any = None  # the batch, and its samples
+        self.losses: dict[int, float] = {}  # by step
+        self.rates: list[float | None] = []
+        self.has_gradient = False
 
-    def tell(self, context: Context) -> None:
+    def tell(self, context: Context) -> Context:
         """An annealed term stays at its last weight."""
-        super().tell(context and replace(context, step=context.total_steps - 1))
+        return super().tell(context and replace(context, step=context.total_steps - 1))
 
     def step(self, model: nn.Module, batch: Any, context: Context = None) -> Any:
-        if not context or not self.trains(context):
+        if not self.trains(context):
             return super().step(model, batch, context)
-        reseed(context.micro_batch)
-        batch = self.batches.setdefault(context.micro_batch, batch)
-        outputs = super().step(model, copy.deepcopy(batch), context)
-        if not self.has("batch_loss") and (loss := summed_loss(outputs)):
-            self.record(context, context.micro_batch, loss[0].item(), loss[1])
+        seed_everything(0)
+        batch, samples = self.first = self.first or (batch, context.samples)
+        outputs = super().step(model, copied(batch), replace(context, samples=samples))
+        if not self.task.batch_loss and (loss := summed_loss(outputs)) and loss[1]:
+            self.record(loss[0].item() / loss[1])
         return outputs
 
     def batch_loss(self, outputs: Any, context: Context = None) -> Any:
-        reseed(0)
+        seed_everything(0)
         terms = super().batch_loss(outputs, context)
-        if context and self.trains(context):
-            self.record(context, 0, loss_term(terms).item(), 1)
+        if self.trains(context):
+            self.record(loss_term(terms).item())
         return terms
 
-    def record(self, context: Context, number: int, total: float, count: float) -> None:
-        self.losses.setdefault(context.step, {}).setdefault(number, (total, count))
+    def after_step(self, model: nn.Module, outputs: Any, context: Context) -> None:
+        """Left out, since a queue of negatives would fill with this batch's positives."""
+
+    def record(self, loss: float) -> None:
+        self.losses.setdefault(self.now.step, loss)
+        if self.has_fallen_by(0.1):
+            raise SystemExit(0)
+
+    def has_fallen_by(self, share: float) -> bool:
+        first, *later = self.losses.values()
+        return any(loss < first - share * abs(first) for loss in later)
 
     def before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self.has_other_objective |= bool(self.now and self.now.step not in self.losses)
-        self.largest_rate = max(self.largest_rate, *(float(group["lr"] or 0) for group in optimizer.param_groups))
+        self.rates += [group.get("lr") for group in optimizer.param_groups]
+        self.has_gradient |= any(p.grad is not None and sketch(p.grad).any() for p in parameters_of(optimizer))

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ddp_extras import UserError
 from ddp_extras.graphs import collate_unscanned, graphs_in, is_plain_in_memory, layouts_of, merge_types
 from ddp_extras.indices import under_subsets
-from ddp_extras.loaders import is_pyg_loader, take_apart
+from ddp_extras.loaders import is_pyg_loader, take_apart, whole_batch_size
 from ddp_extras.streams import has_lanes, is_stream
-from ddp_smoke import Failure
 from train import GraphCollate
 
 MOST_RARE_GRAPHS = 103
@@ -26,6 +27,7 @@ class Split:
     dataset: Any  # a dataset, an IterableDataset, or a function (lane, lanes, epoch)
     collate: Any
     pyg_options: dict[str, Any] = field(default_factory=dict)
+    is_whole: bool = False  # its batches cannot be split
 
     @property
     def is_stream(self) -> bool:
@@ -57,12 +59,14 @@ class Split:
 
 
 def open_split(name: str, source: Any, collate: Any, shuffle: bool) -> Split:
+    if hasattr(source, "edge_subgraph"):  # one Data or HeteroData
+        return Split(name, [source], itemgetter(0), is_whole=True)
     if not isinstance(source, DataLoader):
         return Split(name, source, collate)
     if name == "train" and shuffle and is_pyg_loader(source, "TemporalDataLoader"):
-        raise Failure("The train data is a TemporalDataLoader, whose events must stay in order. Pass --no-shuffle.")
+        raise UserError("The train data is a TemporalDataLoader, whose events must stay in order. Pass --no-shuffle.")
     dataset, own_collate, pyg_options = take_apart(name, source)
-    return Split(name, dataset, collate or own_collate, pyg_options)
+    return Split(name, dataset, collate or own_collate, pyg_options, is_whole=bool(whole_batch_size(source)))
 
 
 def spread(length: int, count: int) -> list[int]:
@@ -107,15 +111,13 @@ def pick_rows(split: Split, count: int) -> list[int]:
     return sorted(rows[: max(count, min(len(rare), MOST_RARE_GRAPHS))])
 
 
-def repeated(rows: list[int], count: int) -> list[int]:
-    return list(islice(cycle(rows), count))
-
-
 def sliced_source(split: Split, rows: list[int], count: int) -> Any:
     if has_lanes(split.dataset):
         return partial(short_lane, split.dataset, count)
     if split.is_stream:
         return (ShortStream if split.length is None else SizedShortStream)(split.dataset, count)
+    if isinstance(split.collate, itemgetter):
+        return split.dataset[0]
     if not rows:
         return split.dataset  # for train.py to refuse
     if split.pyg_options:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ast
 import math
+import shutil
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 
+import torch
+
+from ddp_extras.notices import listed
 from ddp_smoke import Failure, NotChecked
 from ddp_smoke.launching import Lab
 from ddp_smoke.probes import GradientProbe, LearningProbe, Tracer
 from ddp_smoke.settings import PROJECT
 from ddp_smoke.traces import Stage
 
-
-def listed(names: list[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+# The gradient check multiplies the loss. Beside a huge one, noise or a penalty that the loop adds vanishes, and a tiny
+# one is never clipped.
+LOSS_SCALES = (2.0**20, 2.0**-20)
+LARGEST_BATCH = 1024  # that is tried on the CPU
 
 
 def unique_names(lab: Lab) -> str:
@@ -29,17 +33,30 @@ def unique_names(lab: Lab) -> str:
     return "train.py defines no name twice"
 
 
+def first_run(lab: Lab) -> Tracer:
+    try:
+        return lab.traced("one")
+    except Failure:
+        sees_whole_batch = lab.task.batch_loss or lab.task.after_step or lab.task.sample_order
+        if not sees_whole_batch or not lab.small.batch_size < (size := lab.real.batch_size) <= LARGEST_BATCH:
+            raise
+    shutil.rmtree(lab.folder / "one")
+    return lab.traced("one", batch_size=size, micro_batch_size=(size + 1) // 2)  # the task may count on that size
+
+
 def one_process(lab: Lab) -> str:
-    tracer = lab.traced("one")
+    tracer = first_run(lab)
+    lab.small, lab.rows = tracer.small, tracer.rows
     if tracer.buffers_move and not (lab.real.allow_local or lab.real.deterministic):
         with suppress(Failure):  # it refuses buffers that learn from the samples
-            tracer = lab.traced("one-rewound", deterministic=True)  # there, all of a step's passes find equal buffers
-    lab.one, lab.small, lab.rows = tracer, tracer.small, tracer.rows
+            tracer = lab.traced("rewound", deterministic=True)  # there, all of a step's passes find equal buffers
+            shutil.copytree(lab.folder / "rewound", lab.folder / "one", dirs_exist_ok=True)
+    lab.one, lab.small = tracer, tracer.small
     tracer.model.zero_grad()
-    logged = {what.split()[-1] for _, stage, what in tracer.trace if stage == Stage.SCORE}
-    if logged and lab.real.best_by.startswith("val/") and lab.real.best_by not in logged:
-        lab.notes.add(f"--best-by {lab.real.best_by} is not among the scores on this slice: {listed(sorted(logged))}")
-    loss = "a batch_loss" if tracer.has("batch_loss") else f"a loss per item (shape {list(loss_shape(tracer, lab))})"
+    logged = sorted({what.split()[-1] for _, stage, what in tracer.trace if stage == Stage.SCORE})
+    if logged and lab.real.best_by.startswith("val") and lab.real.best_by not in logged:
+        lab.notes.add(f"--best-by {lab.real.best_by} is not among the scores on this slice: {listed(logged, 20)}")
+    loss = "a batch_loss" if lab.task.batch_loss else f"a loss per item (shape {list(loss_shape(tracer, lab))})"
     return f"one process trains{' and validates' if logged else ''}, with {loss}"
 
 
@@ -60,51 +77,68 @@ def loss_shape(tracer: Tracer, lab: Lab) -> tuple[int, ...]:
 
 def lazy_parameters(lab: Lab) -> str:
     tracer = lab.trained()
-    unreached = lab.checkpoint("one")["unreached"]
+    unreached = torch.load(lab.folder / "one" / "last.pt", weights_only=True, mmap=True)["unreached"]
     gradients = {
         what.split()[-1] for (_, stage, what), g in tracer.trace.items() if stage == Stage.GRADIENT and g.any()
     }
     idle = [name for name, weight in tracer.model.named_parameters() if weight.requires_grad and name not in gradients]
     for names, text in ((unreached, "never reached, so frozen"), (idle, "no gradient on this slice")):
         if names:
-            lab.notes.add(f"{text}: {listed(names)}")
+            lab.notes.add(f"{text}: {listed(names, 20)}")
     return f"{len(tracer.lazy) - len(unreached)} of {len(tracer.lazy)} lazy tensors are materialised"
 
 
+def compare_gradients(lab: Lab, scale: float) -> tuple[float, float]:
+    """How many times autograd's gradient the optimizer gets, and the relative error."""
+    probe = lab.probe(GradientProbe, clip_norm=None, epochs=1)
+    probe.scale = scale
+    try:
+        lab.train(f"gradient-{scale}", probe)
+    except Failure as error:
+        raise NotChecked(f"the run fails with the loss multiplied by {scale:.0e}: {error}") from None
+    probe.start_again()  # it holds the gradients
+    product, expected_squares, difference_squares = (torch.zeros(3, dtype=torch.float64) + probe.sums).tolist()
+    if not expected_squares:
+        raise NotChecked("no optimizer gets a gradient of the loss")
+    return product / expected_squares, math.sqrt(difference_squares / expected_squares)
+
+
 def plain_gradient(lab: Lab) -> str:
-    lab.trained()
+    is_coarse = lab.trained().has_half_precision
     if lab.has_edited_gradient:
         raise NotChecked("--edited-gradient was given")
-    probe = GradientProbe(lab.real, replace(lab.small, clip_norm=None, epochs=1))
-    lab.train("gradient", probe)
-    product, expected_squares, difference_squares = probe.sums.tolist()
-    probe.expected, probe.outputs = {}, {}
-    if not expected_squares:
-        raise NotChecked("the loss's gradient is zero")
-    error = math.sqrt(difference_squares / expected_squares)
-    if not error < 1e-3:
-        raise Failure(
-            f"the optimizer gets {product / expected_squares:.3g} times the gradient of the batch's mean loss, and "
-            f"is off by {error:.1%}.\nLook at the edits to train.py. If this is meant, pass --edited-gradient."
-        )
-    return "the optimizer gets the gradient that plain autograd gives, before any clipping"
+    for scale in [1.0] if is_coarse else LOSS_SCALES:
+        ratio, error = compare_gradients(lab, scale)
+        if error < (0.05 if is_coarse else 1e-3):
+            return "the optimizer gets the gradient that plain autograd gives, before any clipping"
+        if math.isclose(ratio, compare_gradients(lab, 4 * scale)[0], rel_tol=1e-3):  # so it holds for a real loss too
+            raise Failure(
+                f"the optimizer gets {ratio:.3g} times the gradient of the batch's mean loss, and is off by "
+                f"{error:.1%}.\nLook at the edits to train.py. If this is meant, pass --edited-gradient."
+            )
+    raise NotChecked("the loop changes the gradient according to its size, as normalising does")
 
 
 def learning(lab: Lab) -> str:
     lab.trained()
-    probe = LearningProbe(lab.real, replace(lab.small, epochs=20, max_steps=20, shuffle=False, schedule="constant"))
-    lab.train("learning", probe)
-    sums = [[sum(column) for column in zip(*parts.values(), strict=True)] for parts in probe.losses.values()]
-    losses = [total / count for total, count in sums if count]
-    if len(losses) < 2:
+    length = {"epochs": 20, "max_steps": 20, "validate_every": 20, "checkpoint_every": None, "keep": 0}
+    probe = lab.probe(LearningProbe, **length, schedule="constant", micro_batch_size=lab.small.batch_size)
+    try:
+        lab.train("learning", probe)
+    except Failure as error:
+        raise NotChecked(f"repeating one batch fails: {error}") from None
+    if len(losses := list(probe.losses.values())) < 2:
         raise NotChecked("the first batch has no item")
-    if min(losses) < losses[0]:
+    if probe.has_fallen_by(0.01):
         return f"through the real loop, the loss on one batch falls from {losses[0]:.3g} to {min(losses):.3g}"
-    if probe.has_other_objective and max(losses) > losses[0]:
-        raise NotChecked("the loop trains another objective too, against which this loss rises, as in a GAN")
-    if probe.has("build_scheduler") and 0 < probe.largest_rate < lab.small.lr / 100:
-        raise NotChecked(f"the task's schedule keeps the rate below {probe.largest_rate:.1g} for its first steps")
-    cause = (
-        "a detached loss, an argmax before it, or a loop that does not step" if probe.largest_rate else "a rate of 0"
+    causes = {
+        "a loop that does not step": not probe.rates,
+        "a learning rate of 0": all(rate == 0 for rate in probe.rates),
+        "a detached loss, or an argmax before it": not probe.has_gradient and losses[0] != 0,
+    }
+    if cause := next((cause for cause, was_seen in causes.items() if was_seen), ""):
+        raise Failure(f"{len(losses)} steps on one batch left the loss at {losses[0]:.4g}.\nLikely cause: {cause}.")
+    raise NotChecked(
+        f"{len(losses)} steps on one batch take the loss from {losses[0]:.4g} to {losses[-1]:.4g}, which is no clear "
+        "fall. A low learning rate, buffers that learn, or a second objective can explain that"
     )
-    raise Failure(f"{len(losses)} steps on one batch left the loss at {losses[0]:.4g}.\nLikely cause: {cause}.")

@@ -1,14 +1,12 @@
-"""What the checks need of torch's private names."""
+"""Holding random numbers still, so that a sample gets the same ones in any batch."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-BatchNorm = _BatchNorm
 NOISE = ("bernoulli", "rand", "rand_like", "randn", "randn_like", "normal", "uniform", "exponential")
 CHOICES = ("randint", "randint_like", "random", "multinomial", "randperm", "_sample_dirichlet", "_standard_gamma")
 
