@@ -127,6 +127,15 @@ def test_without_landlock_the_usual_programs_are_refused_and_a_note_says_what_is
     assert output.endswith("shown\n") and "not protected from other programs" in found
 
 
+def test_a_launcher_that_would_run_the_script_on_another_machine_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "srun").write_text("#!/bin/sh\necho submitted")
+    (tmp_path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for command in ([tmp_path / "srun", "python"], ["sh", "-c", "srun python"]):
+        output, found = observed(*command, status=1)
+        assert "submitted" not in output and "srun: Permission denied" in found
+
+
 def test_a_script_finds_the_data_in_its_jobs_tmpdir_and_leaves_nothing_there(work, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(work.parent))
     monkeypatch.setenv("TMPDIR", str(work))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import shlex
 import shutil
@@ -16,8 +15,10 @@ from ddp_smoke.observer import landlock
 
 START_GUARD = "import sys; sys.path.append(sys.argv[1]); import ddp_smoke.observer.guard as g; g.main(*sys.argv[2:])"
 CHANGE_ATTRIBUTES = "chgrp chmod chown touch".split()  # Landlock does not cover modes, owners and times
-CHANGE_FILES = "cp dd install ln mv rm rmdir rsync shred truncate unlink".split()
-REFUSE = 'echo "${0##*/}: Permission denied: smoke lets only Python write files" >&2; exit 1'
+CHANGE_FILES = "cp dd install ln mv rm rmdir shred truncate unlink".split()
+# These act on another machine or through a daemon, where nothing is protected.
+ACT_ELSEWHERE = "aws bsub docker gsutil kubectl pdsh qsub rclone rsync salloc sbatch scancel scp srun ssh tmux".split()
+REFUSE = 'echo "${0##*/}: Permission denied: smoke cannot keep this program from changing your files" >&2; exit 1'
 MAKE_FOLDERS = """
 import os, sys
 assert "ddp_smoke.observer.inside.layer" in sys.modules, "mkdir: Permission denied"
@@ -34,7 +35,7 @@ def landlock_version() -> int:
 
 def stand_ins() -> dict[str, str]:
     """Shell scripts that take the place of programs. Scripts often need `mkdir` and `tee` to succeed."""
-    refused = CHANGE_ATTRIBUTES if landlock_version() else CHANGE_ATTRIBUTES + CHANGE_FILES
+    refused = filter(shutil.which, ACT_ELSEWHERE + CHANGE_ATTRIBUTES + ([] if landlock_version() else CHANGE_FILES))
     mkdir = shlex.join([sys.executable, "-c", MAKE_FOLDERS])
     return dict.fromkeys(refused, REFUSE) | {"mkdir": f'exec {mkdir} "$@"', "tee": "exec cat"}
 
@@ -58,8 +59,8 @@ def environment(env: Mapping[str, str], folder: Path) -> dict[str, str]:
 @contextmanager
 def started(command: list[str], env: Mapping[str, str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Its output goes to `folder`/output, and the process has its exit status. On leaving, no process of it lives."""
-    if not shutil.which(command[0], path=env.get("PATH")):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command[0])
+    if os.path.basename(command[0]) in ACT_ELSEWHERE:  # a full path would miss its stand-in
+        command = [os.path.basename(command[0]), *command[1:]]
     folder = folder.resolve()
     guard = [sys.executable, "-I", "-S", "-B", "-c", START_GUARD, str(Path(__file__).parents[2])]
     words = [*guard, str(folder), str(landlock_version()), str(os.getpid()), *command]

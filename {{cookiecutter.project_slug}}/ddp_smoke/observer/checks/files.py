@@ -39,9 +39,11 @@ def writes_by_file(run: Run) -> dict[str, list[Write]]:
     writes = defaultdict(list)
     for process in run.ranks:
         moment = 0
+        # A line such as `trainer.fit()` is a library's, whose writes the user cannot put under a condition.
+        of_all_ranks = {event.at for event in process.of("collective", "step")}
         for event in process.of("wrote", "collective"):
             moment += event.kind == "collective"
-            if event.kind == "wrote" and not is_a_librarys_own(event.path):
+            if event.kind == "wrote" and event.at not in of_all_ranks and not is_a_librarys_own(event.path):
                 writes[event.path].append(Write(process.rank or 0, moment, event))
     return writes
 
@@ -50,9 +52,9 @@ def ranks_of(writes: list[Write]) -> set[int]:
     return {write.rank for write in writes}
 
 
-def opened_paths(statement: ast.stmt) -> Iterator[ast.expr]:
+def opened_paths(code: ast.AST) -> Iterator[ast.expr]:
     """The path in `log = open(path, "w")`, or in a call of logging's."""
-    for call in ast.walk(statement):
+    for call in ast.walk(code):
         if isinstance(call, ast.Call) and re.search(r"^open$|FileHandler$|basicConfig$", ast.unparse(call.func)):
             yield from call.args[:1] or [each.value for each in call.keywords if each.arg in FILE_KEYWORDS]
 
@@ -65,20 +67,24 @@ def rank_expression(writes: list[Write]) -> str:
 
 
 def fix(writes: list[Write]) -> str:
-    at, is_first = writes[0].event.at, f"{rank_expression(writes)} == 0"
-    if not at or not statements_around(at):
-        return f"if {is_first}:\n    ...  # write the file"
-    source, statement = "".join(linecache.getlines(at.rpartition(":")[0])), statements_around(at)[0]
+    first, rank = writes[0].event, rank_expression(writes)
+    in_general = f"if {rank} == 0:\n    ...  # the lines that write the file"
+    if not first.at or not statements_around(first.at):
+        return in_general
+    source, statement = "".join(linecache.getlines(first.at.rpartition(":")[0])), statements_around(first.at)[0]
     code = textwrap.dedent(ast.get_source_segment(source, statement, padded=True) or "")
-    if isinstance(statement, (ast.Expr, ast.With)):
-        return f"if {is_first}:\n{textwrap.indent(code, '    ')}"
-    for node in opened_paths(statement):  # later lines use the result, so every rank needs one
+    body = statement.body if isinstance(statement, ast.With) else [statement]
+    if len(body) == 1 and isinstance(body[0], ast.Expr):  # a longer block may hold training, which all ranks must do
+        return f"if {rank} == 0:\n{textwrap.indent(code, '    ')}"
+    for node in opened_paths(statement.items[0] if isinstance(statement, ast.With) else statement):
         path = ast.get_source_segment(source, node) or ""
         before, _, after = code.partition("(")
-        return before + "(" + after.replace(path, f"{path} if {is_first} else os.devnull", 1)
-    # A data set that downloads or processes its files, which the others then find.
-    wait = "torch.distributed.barrier()"
-    return f"if {is_first.replace('==', '!=')}:\n    {wait}\n{code}\nif {is_first}:\n    {wait}"
+        changed = before + "(" + after.replace(path, f"{path} if {rank} == 0 else os.devnull", 1)
+        return changed.partition(":\n")[0] + ":" if isinstance(statement, ast.With) else changed
+    if isinstance(statement, ast.Assign) and first.has_group:  # a dataset that downloads or processes its files
+        wait = "torch.distributed.barrier()"
+        return f"if {rank} != 0:\n    {wait}  # rank 0 goes first\n{code}\nif {rank} == 0:\n    {wait}"
+    return in_general
 
 
 def finding(writes: list[Write]) -> Finding:
@@ -111,7 +117,7 @@ def shared_files(run: Run) -> list[Finding]:
     for each in sorted(found, key=lambda each: each.verdict != "FAIL"):
         by_lines.setdefault(each.at, each)  # one line may write a file in each epoch
     if by_file and not found and len(run.ranks) > 1:
-        return [Finding("ok", "No two ranks write the same file.")]
+        return [Finding("ok", "The script's ranks do not write the same file.")]
     return list(by_lines.values())
 
 
@@ -120,14 +126,14 @@ def protection(run: Run) -> list[Finding]:
     output = run.folder / "output"
     if refusal := output.exists() and REFUSAL.search(output.read_text(errors="replace")):
         text = (
-            "A write may have failed because of smoke, which keeps your files unchanged. It redirects Python's writes,\n"
-            "and refuses those of shells, other programs and most C libraries. The command printed:\n"
+            "A write may have failed because of smoke, which keeps your files unchanged. It redirects the writes of\n"
+            "Python, and refuses those of shells, other programs and most C libraries. The command printed:\n"
         )
         found.append(Finding("note", text + f"    {refusal[0].strip()[:200]}"))
     if not landlock_version():
         text = (
-            "This system has no Landlock (Linux 5.13 or newer). Python's writes were redirected, and rm, mv and cp were\n"
-            "refused. Your files were not protected from other programs, a shell's > and >>, or C libraries such as lmdb."
+            "This system has no Landlock (Linux 5.13 or newer). Python's writes were redirected, and rm, mv and cp\n"
+            "were refused. Your files were not protected from other programs, a shell's > and >>, or C libraries."
         )
         found.append(Finding("note", text))
     return found

@@ -11,7 +11,6 @@ import os
 import posix
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from ddp_smoke.observer.inside import layer, writes
@@ -208,17 +207,20 @@ def replace_functions() -> None:
                 setattr(owner, name, by_old[getattr(owner, name)])
 
 
-def find_written_module(name: str, path: Any = None, target: Any = None) -> Any:
+class WrittenModules:
     """The last resort of `import`, which lists folders without `os`. Hugging Face's remote code needs it."""
-    folders = [find(each or ".") for each in path or sys.path if os.path.isdir(each or ".")]
-    return importlib.machinery.PathFinder.find_spec(name, [each.copy for each in folders if each.is_copied])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        searched = [each or "." for each in (sys.path if path is None else path) if isinstance(each, str)]
+        folders = map(find, filter(os.path.isdir, searched))
+        return importlib.machinery.PathFinder.find_spec(name, [each.copy for each in folders if each.is_copied])
 
 
 def install() -> None:
     os.makedirs(layer.COPIES + "/" + layer.DELETED, exist_ok=True)
     writes.install()
     replace_functions()
-    sys.meta_path.append(SimpleNamespace(find_spec=find_written_module))
+    sys.meta_path.append(WrittenModules())
 
     @wrap(importlib.machinery.SourceFileLoader, "get_data")
     def _(get_data: Function, loader: Any, path: str) -> bytes:

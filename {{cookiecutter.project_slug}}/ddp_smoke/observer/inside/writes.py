@@ -37,7 +37,7 @@ def is_in_the_layer(path: str) -> bool:
 
 
 def refuse_real_writes(event: str, arguments: tuple[Any, ...]) -> None:
-    """An audit hook. It sees io.FileIO, the module posix, and functions that were imported before they were replaced."""
+    """An audit hook. It sees io.FileIO, the module posix, and functions imported before they were replaced."""
     if event == "open":
         path, _, flags = arguments
         is_harmless = isinstance(path, int) or not flags & WRITE_FLAGS or is_device(os.fsdecode(path))
