@@ -7,11 +7,12 @@ import re
 import time
 
 from ddp_smoke.observer.events import Event, Process, Run
-from ddp_smoke.observer.findings import Finding
+from ddp_smoke.observer.findings import Finding, shown
 
 EPOCHS, STEPS = 3, 200  # either is enough
 SECONDS_TO_END_BY_ITSELF = 5
 SECONDS_OF_TRAINING = {30: 3, 45: 1, 180: 0}  # after so many seconds, so many steps are enough
+SECONDS_OF_SILENCE = 20
 FROM_SHORT_EPOCHS = re.compile("ZeroDivisionError|StopIteration|IndexError|AssertionError|ValueError|UnboundLocalError")
 FROM_ANOTHER_PROCESS = re.compile(
     "ChildFailedError|ProcessRaisedException|ProcessExitedException|(closed|reset) by peer"
@@ -28,6 +29,13 @@ def epochs_of(process: Process) -> int:
     return sum(pair == ("step", "loop") for pair in itertools.pairwise(kinds))
 
 
+def is_far(process: Process) -> bool:
+    if not process.of("step"):  # its short epochs may all end before a step
+        start = process.of("training")[0].time
+        return sum(end.time > start for end in process.of("loop_end")) > 2 * EPOCHS
+    return epochs_of(process) > EPOCHS or len(process.of("step")) > STEPS
+
+
 def has_seen_enough(run: Run) -> bool:
     """The observer ends all processes at once, since a rank that ended by itself would look like a hang."""
     if not trainers(run):
@@ -36,8 +44,7 @@ def has_seen_enough(run: Run) -> bool:
     steps = [len(process.of("step")) for process in trainers(run)]
     if any(seconds > limit and max(steps) >= least for limit, least in SECONDS_OF_TRAINING.items()):
         return True
-    are_far = all(epochs_of(process) > EPOCHS or len(process.of("step")) > STEPS for process in trainers(run))
-    return are_far and seconds > SECONDS_TO_END_BY_ITSELF
+    return all(map(is_far, trainers(run))) and seconds > SECONDS_TO_END_BY_ITSELF
 
 
 def first_error(run: Run) -> Event | None:
@@ -61,6 +68,12 @@ def may_need_whole_epochs(run: Run, status: int | None) -> bool:
     return was_shortened(run) and not run.of("step") and bool(trainers(run))
 
 
+def stood_still(run: Run) -> bool:
+    """Whether, for long before smoke ended it, no process took a batch or a step, or called a collective."""
+    last = [events[-1].time for events in (run.of("loop", "batch", "step", "collective"), run.of("enough")) if events]
+    return len(last) == 2 and last[1] - last[0] > SECONDS_OF_SILENCE
+
+
 def positions(run: Run) -> tuple[str, ...]:
     """The lines at which the ranks were last seen, or before there are any, the newest process."""
     processes = run.ranks or [run.processes[pid] for pid in sorted(run.processes)[::-1]]
@@ -78,6 +91,9 @@ def why_it_could_not_run(run: Run, status: int | None) -> str:
         return "\n".join([f"The command ended with status {status}. Its last output:\n", *output[-60:]])
     if not run.of("step"):
         return "No optimizer stepped, so the training was not examined. Give the command that trains."
+    if stood_still(run):
+        text = "Training stood still, and smoke cannot tell whether it hangs or is only slow on the CPU. It stood at:"
+        return "\n    ".join([text, *map(shown, positions(run))])
     return ""
 
 
