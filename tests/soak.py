@@ -11,9 +11,11 @@ from collections import Counter
 import pytest
 from oracle import SGD
 from processes import TASKS, assert_same_run, checkpoint, flags, log_rows, rank_envs, wait_until
+from test_corpus import SCRIPTS, check_script, name_of
 from test_generation import check_make_smoke
 from test_recipes import RECIPES, check_smoke, tiny_language_model  # noqa: F401 (a fixture)
 from test_same_bits import TASKS as NOISY_TASKS, check_adamw, check_example
+from test_smoke import CASES, smoke  # noqa: F401 (a fixture)
 from test_traits import check_mix
 
 SETTINGS = {**SGD, "schedule": "cosine", "batch_size": 12, "micro_batch_size": 4, "epochs": 3, "dropout": 0.3}
@@ -105,3 +107,18 @@ def test_smoke_raises_no_alarm_on_any_recipe(start, request, name):
 @pytest.mark.parametrize("task", ["hetero_node", "tensor", "blank"])
 def test_a_generated_project_passes_smoke_and_is_left_as_it_was(tmp_path, task):
     check_make_smoke(tmp_path, task)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_whole_smoke_command_gives_each_case_its_verdict(smoke, name):  # noqa: F811
+    smoke(CASES[name], is_whole=True)
+
+
+def test_two_smoke_runs_at_once_do_not_collide(start):
+    jobs = [start(script="smoke.py", out=None) for _ in range(2)]
+    assert all("smoke: PASSED" in job.wait(180).succeeded() for job in jobs)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
+def test_the_observer_gives_each_script_of_the_corpus_its_findings(script, tmp_path):
+    check_script(script, tmp_path)

@@ -398,6 +398,12 @@ CORRECT = {
         "learning",
         "skip  learning|no clear fall",
     ),
+    "a teacher that before_step moves, resumed where the short run skips ahead": Case(
+        "def before_step(model, context): model[0].bias.data *= 0.99",
+        f"{RANKS} resume",
+        f"saved at step 3|{RESUMES}",
+        "--drop-last",
+    ),
     "a loss that barely falls": Case("", "learning", "skip  learning|no clear fall", "--lr 1e-6"),
     "metrics that index the whole split": Case(
         """
@@ -553,7 +559,7 @@ OF_REAL_RANKS = {  # forked ranks share their order of sets, and have no pretend
             return rows.step(model, [x.to(DEVICE) for x in batch])  # here
         """,
         "",
-        "FAIL  ",
+        "FAIL  two ranks|puts a tensor on cuda:0",
     ),
 }
 

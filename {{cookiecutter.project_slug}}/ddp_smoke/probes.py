@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 
+from ddp_extras import UserError
 from ddp_extras.buffers import STATISTICS, saved_buffers
 from ddp_extras.gathering import JoinedOutputs, tensors_in
 from ddp_extras.task_checks import parameters_of
-from ddp_smoke.tensors import attributes_of, copied, has_running_statistics, identity, sketch, summed_loss
+from ddp_smoke.observer.findings import shown
+from ddp_smoke.observer.inside import gpus
+from ddp_smoke.tensors import attributes_of, copied, has_running_statistics, identity, sketch, summed_loss, task_line
 from ddp_smoke.traces import Stage, Trace
 from ddp_smoke.wrapping import Context, SlicedTask
 from train import seed_everything
@@ -31,6 +37,14 @@ def loss_term(result: Any) -> Tensor:
 
 def learned_buffers(model: nn.Module) -> int:
     return identity({name: x for name, x in saved_buffers(model).items() if not name.endswith(STATISTICS)})
+
+
+def only_own_gpu(index: int) -> str:
+    """The observer calls it for each use of a pretend GPU. Within step, another rank's cannot be right."""
+    if str(index) != (own := os.environ["LOCAL_RANK"]):
+        seen = f"step puts a tensor on cuda:{index}, but this rank's model is on cuda:{own}."
+        raise UserError(f"{seen} The batch is there already. For other tensors, use x.device.\n{shown(task_line())}")
+    return own
 
 
 class Probe(SlicedTask):
@@ -88,7 +102,7 @@ class Tracer(Probe):
         self.note(step, Stage.SAMPLES, f"the samples of {micro}", (context.epoch, list(context.samples)))
         self.note(step, Stage.BATCH, f"the content of {micro}", identity(batch))
         buffers = learned_buffers(model)
-        with nn.modules.module.register_module_forward_hook(self.note_precision):
+        with register_module_forward_hook(self.note_precision), patch.object(gpus, "name_of", only_own_gpu):
             outputs = super().step(model, batch, context)
         self.buffers_move |= learned_buffers(model) != buffers
         if not self.task.batch_loss and (loss := summed_loss(outputs)):

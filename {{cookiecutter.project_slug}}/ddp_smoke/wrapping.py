@@ -32,7 +32,6 @@ class SlicedTask:
         self.notes: set[str] = set()
         self.splits: dict[str, Split] = {}
         self.context: Context = None  # the latest, as the task is told it
-        self.steps_so_far: int | None = None  # of the whole run, as the task has been told
 
     def slice_length(self, name: str) -> int:
         size = self.small.batch_size
@@ -117,9 +116,8 @@ class SlicedTask:
         return self.context
 
     def before_step(self, model: nn.Module, context: Context) -> None:
-        now = self.tell(context)
-        left_out = range(now.step if self.steps_so_far is None else self.steps_so_far + 1, now.step)
-        self.steps_so_far = now.step
+        previous, now = self.tell(replace(context, step=context.step - 1)), self.tell(context)
+        left_out = range(previous.step + 1, now.step)
         if self.task.before_step:
             for step in [left_out[place] for place in spread(len(left_out), 50)] + [now.step]:
                 epoch = step // self.epoch_steps if self.epoch_steps else now.epoch
