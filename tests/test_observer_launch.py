@@ -24,7 +24,7 @@ def event(kind, **fields):
 
 def joining(rank, **fields):
     usual = {"world_size": 2, "host": "localhost", "port": "29500", "agent_port": None, "is_nccl": True}
-    return event("joining", rank=rank, **usual | ALONE | fields)
+    return event("joining", rank=rank, is_child=False, **usual | ALONE | fields)
 
 
 def run_of(*logs, pids=None, command="python fit.py"):

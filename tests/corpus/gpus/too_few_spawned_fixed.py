@@ -6,7 +6,7 @@ With the fix that smoke prints.
 import torch
 import torch.distributed as dist
 
-WORLD_SIZE = 4
+WORLD_SIZE = 2
 
 
 def worker(i):
@@ -22,4 +22,4 @@ def worker(i):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(worker, nprocs=4)
+    torch.multiprocessing.spawn(worker, nprocs=2)

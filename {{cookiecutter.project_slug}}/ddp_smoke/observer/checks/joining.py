@@ -64,7 +64,7 @@ def stuck_now(run: Run) -> list[Event]:
             words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
         except OSError:
             return []
-        is_shell = "python" not in words.partition("\0")[0]
+        is_shell = "python" not in words.partition("\0")[0] or "observer.guard" in words
         is_launcher = is_shell or is_last(run.processes.get(pid), "waits_for_children", "waited_for_children")
         if not (pid in joiners or (children and is_launcher) or BYSTANDERS.search(words)):
             return []
@@ -129,8 +129,9 @@ def too_few(run: Run, first: Event, count: int) -> Finding:
     started = first.spawn["count"] if first.spawn else first.torchrun
     if started >= size:
         return Finding("FAIL", text, at, "# Call init_process_group in every process, outside any `if` on the rank.")
-    if first.spawn:
-        return Finding("FAIL", text, (*at, first.spawn["at"]), f"nprocs={size}  # in mp.spawn: the same as world_size")
+    if first.is_child:
+        fix = f"world_size = {count}  # wherever the script sets it. Or start {size} processes"
+        return Finding("FAIL", text, (*at, first.spawn["at"]) if first.spawn else at, fix)
     return Finding("FAIL", text, at, with_torchrun(first))
 
 

@@ -55,6 +55,7 @@ def join(old: Any, *arguments: Any, **keywords: Any) -> None:
         "joining",
         **meeting(given),
         **gpus.launcher(),
+        is_child=multiprocessing.parent_process() is not None,
         is_nccl="nccl" in str(given.get("backend") or "nccl").lower(),
         agent_port=gpus.AT_THE_START.get("MASTER_PORT") if has_agent else None,
     )
