@@ -127,6 +127,13 @@ def test_without_landlock_the_usual_programs_are_refused_and_a_note_says_what_is
     assert output.endswith("shown\n") and "not protected from other programs" in found
 
 
+def test_a_shell_script_that_sets_pythonpath_anew_keeps_the_layer(work, no_landlock, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    script = "import helper, os, sys; os.remove('log.txt'); print(sys.executable)"
+    output, _ = observed("bash", "-c", f'export PYTHONPATH=$PWD; python -c "{script}"')
+    assert Path(output.strip()).parent == Path(sys.executable).parent
+
+
 def test_a_launcher_that_would_run_the_script_on_another_machine_is_refused(tmp_path, monkeypatch):
     (tmp_path / "srun").write_text("#!/bin/sh\necho submitted")
     (tmp_path / "srun").chmod(0o755)

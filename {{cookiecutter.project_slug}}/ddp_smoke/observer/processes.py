@@ -19,6 +19,12 @@ CHANGE_FILES = "cp dd install ln mv rm rmdir shred truncate unlink".split()
 # These act on another machine or through a daemon, where nothing is protected.
 ACT_ELSEWHERE = "aws bsub docker gsutil kubectl pdsh qsub rclone rsync salloc sbatch scancel scp srun ssh tmux".split()
 REFUSE = 'echo "${0##*/}: Permission denied: smoke cannot keep this program from changing your files" >&2; exit 1'
+START_PYTHON = "accelerate python python3 torchrun".split()
+# A shell script often sets PYTHONPATH anew, which would take away the layer and the observer.
+KEEP_OBSERVING = """
+program=$(PATH=${{PATH##*{stand_ins}:}}; command -v "${{0##*/}}") && [ "$program" != "$0" ] || exit 127
+PYTHONPATH={boot}${{PYTHONPATH:+:$PYTHONPATH}} exec "$program" "$@"
+"""
 MAKE_FOLDERS = """
 import os, sys
 assert "ddp_smoke.observer.inside.layer" in sys.modules, "mkdir: Permission denied"
@@ -33,17 +39,24 @@ def landlock_version() -> int:
     return min(landlock.version(), int(os.environ.get("DDP_SMOKE_LANDLOCK", sys.maxsize)))
 
 
-def stand_ins() -> dict[str, str]:
+def stand_ins(folder: Path) -> dict[str, str]:
     """Shell scripts that take the place of programs. Scripts often need `mkdir` and `tee` to succeed."""
     refused = filter(shutil.which, ACT_ELSEWHERE + CHANGE_ATTRIBUTES + ([] if landlock_version() else CHANGE_FILES))
     mkdir = shlex.join([sys.executable, "-c", MAKE_FOLDERS])
-    return dict.fromkeys(refused, REFUSE) | {"mkdir": f'exec {mkdir} "$@"', "tee": "exec cat"}
+    boot = Path(__file__).with_name("boot")
+    observed = KEEP_OBSERVING.format(stand_ins=shlex.quote(str(folder)), boot=shlex.quote(str(boot)))
+    return {
+        **dict.fromkeys(refused, REFUSE),
+        **dict.fromkeys(filter(shutil.which, START_PYTHON), observed),
+        "mkdir": f'exec {mkdir} "$@"',
+        "tee": "exec cat",
+    }
 
 
 def environment(env: Mapping[str, str], folder: Path) -> dict[str, str]:
     for name in ("tmp", "bin"):
         (folder / name).mkdir(exist_ok=True)
-    for name, script in stand_ins().items():
+    for name, script in stand_ins(folder / "bin").items():
         (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / "bin" / name).chmod(0o755)
     return {
