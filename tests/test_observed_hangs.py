@@ -81,6 +81,7 @@ def verdicts(run):
         pytest.param([[call("barrier"), ENDED, {"kind": "joined", "rank": 0}, call("barrier")], [call("barrier"), ENDED]], id="a second start"),
         pytest.param([[call("barrier", is_in_main_thread=False)], [call("reduce")]], id="threads"),
         pytest.param([epoch(900, 16) * 2, epoch(900, 16) * 2], id="equal epochs"),
+        pytest.param([(epoch(900, 16) + epoch(90, 15, every=99)) * 3, epoch(900, 16) * 3], id="rank 0 validates in the same loop"),
         pytest.param([epoch(900, 16, is_stream=True, is_exact=False), epoch(70, 16, is_stream=True, is_exact=False)], id="endless streams"),
         pytest.param([epoch(90, 16, is_stream=True, is_under_join=True), epoch(70, 16, is_stream=True, is_under_join=True)], id="join"),
     ],

@@ -9,6 +9,7 @@ import re
 
 COUNTS_OR_SHOWS = {"enumerate", "tqdm", "track", "iter"}  # these give all that they are given
 HAS_ITS_OWN_END = re.compile(r"\b(islice|zip|zip_longest|cycle|chain|takewhile)\b")
+TRUE_ON_ALL_RANKS = re.compile(r"[\w.]+ (!= -1|> -1|>= 0|> 1|is not None)")
 OF_THE_RANK = re.compile(r"rank|main_proc|is_main|master|global_zero|process_index|primary|chief|gpu", re.IGNORECASE)
 
 
@@ -64,7 +65,7 @@ def takes_every_batch(place: str) -> bool:
 def rank_test_around(place: str) -> str:
     """The condition of an `if` around the line that seems to ask for the rank."""
     tests = [ast.unparse(node.test) for node in statements_around(place)[1:] if isinstance(node, ast.If)]
-    return next(filter(OF_THE_RANK.search, tests), "")
+    return next((test for test in tests if OF_THE_RANK.search(TRUE_ON_ALL_RANKS.sub("", test))), "")
 
 
 def name_assigned_at(place: str, default: str) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -47,4 +49,9 @@ def start() -> None:
         run_module(hidden)
 
 
-start()
+try:
+    start()
+except Exception:  # Python would go on, and the script would write to the user's files
+    traceback.print_exc()
+    print("smoke cannot observe this process. It needs Python 3.10 or newer.", file=sys.stderr, flush=True)
+    os._exit(2)

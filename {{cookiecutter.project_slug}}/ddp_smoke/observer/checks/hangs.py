@@ -66,7 +66,7 @@ def differ_in_size(hang: Hang) -> bool:
 
 def under_a_rank_test(hang: Hang) -> list[tuple[Event, str]]:
     """The calls that stand under `if rank == 0` or the like, with that line. Those with no counterpart come first."""
-    rows = [[call for call in pair.values() if call] for pair in [hang.calls, *hang.earlier]]
+    rows = [[call for call in hang.calls.values() if call], *(list(pair.values()) for pair in hang.earlier)]
     shared = [set.intersection(*(set(call.stack) for call in calls)) if len(calls) > 1 else set() for calls in rows]
     return [
         (call, place)

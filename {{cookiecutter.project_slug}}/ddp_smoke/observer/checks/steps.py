@@ -53,14 +53,15 @@ def passes_of(process: Process) -> dict[str, list[Pass]]:
                 own[-1].reductions += event.name == "gradients"
                 if not own[-1].end:
                     own[-1].calls.append(event)
-    return passes
+    # One function often serves training, and validation on one rank.
+    return defaultdict(list, {line: [each for each in own if each.calls] for line, own in passes.items()})
 
 
 def epochs_with_collectives(ranks: dict[int, Process]) -> list[Epoch]:
     passes = {rank: passes_of(process) for rank, process in ranks.items()}
     lines = dict.fromkeys(line for own in passes.values() for line in own)
     rows = [row for line in lines for row in zip(*(own[line] for own in passes.values()), strict=False)]
-    return [dict(zip(passes, row, strict=True)) for row in rows if any(each.calls for each in row)]
+    return [dict(zip(passes, row, strict=True)) for row in rows]
 
 
 def has_unequal_lengths(epoch: Epoch) -> bool:
@@ -102,7 +103,8 @@ def hides_unequal_lengths(epoch: Epoch) -> bool:
 def is_unfinished(epoch: Epoch) -> bool:
     """Smoke ended the command within the first epoch, and its lengths are unequal."""
     has_ended = any(each.end or each.is_followed or not each.is_first for each in epoch.values())
-    return not has_ended and has_unequal_lengths(epoch) and not is_under_join(epoch)
+    is_a_loop = bool(source.loop_at(line_of(epoch)))  # and not next(iter(loader))
+    return is_a_loop and not has_ended and has_unequal_lengths(epoch) and not is_under_join(epoch)
 
 
 def is_cut_apart(epoch: Epoch) -> bool:
