@@ -127,7 +127,8 @@ def patch_precision() -> None:
         if not is_for_gpu:
             return old(self, device_type, dtype, enabled, *rest, **more)
         old(self, "cpu", None, False, *rest, **more)
-        self.fast_dtype, self._enabled = torch.float32, enabled  # so that half inputs still meet float32 weights
+        if hasattr(torch, "set_autocast_dtype"):  # from torch 2.4: half inputs are cast to meet float32 weights
+            self.fast_dtype, self._enabled = torch.float32, enabled
 
     if hasattr(torch.amp, "GradScaler"):  # before torch 2.3, the scaler turns itself off
 

@@ -195,7 +195,7 @@ def patch_tensors() -> None:
     wrap(torch.Tensor, "pin_memory")(lambda old, self, *_, **__: self)
     wrap(torch.Tensor, "record_stream")(lambda *_: None)
     torch.Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy: Any = torch.nn.UninitializedParameter  # the list is shared with buffers
     lazy._allowed_methods.extend([torch.Tensor.to, torch.Tensor.type])
 
 
@@ -211,7 +211,7 @@ def patch_models() -> None:
     def _(old: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
         state.last_used = None
         result = old(self, *arguments, **keywords)
-        if state.last_used is not None and self._parameters and type(self).__hash__:
+        if state.last_used is not None and self._parameters:
             state.modules[self] = (state.last_used, next(iter(events.user_lines()), ""))
         return result
 

@@ -87,7 +87,14 @@ def patch_groups() -> None:
         outputs = [each.view_as(tensor) if each.numel() == tensor.numel() else each for each in tensor_list]
         return old(outputs, tensor, *arguments, **keywords)
 
-    dist.barrier, dist.all_gather = c10d.barrier, c10d.all_gather
+    @wrap(c10d, "all_reduce")
+    def _(old: Any, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        if op == dist.ReduceOp.AVG and tensor.is_floating_point():  # an older gloo has no average
+            tensor.data.div_(abs(dist.get_world_size(group)))
+            op = dist.ReduceOp.SUM
+        return old(tensor, op, group, async_op)
+
+    vars(dist).update(barrier=c10d.barrier, all_gather=c10d.all_gather, all_reduce=c10d.all_reduce)
     for name in vars(c10d).keys() & ON_ONE_TENSOR:
         wrap(c10d, name)(flattened)
         setattr(dist, name, getattr(c10d, name))
