@@ -35,7 +35,7 @@ def found(*ranks, verdict="FAIL"):
 
 
 def backward(inputs, loss=None):
-    how = {"has_grad": True, "is_training": True, "syncs": True, "bypasses": False, "drawn": None}
+    how = {"has_grad": True, "is_training": True, "syncs": True, "bypasses": False, "drawn": None, "generators": []}
     return [event("forward", inputs=[inputs], **how), event("backward", loss=loss or inputs, is_zero=False)]
 
 
@@ -204,3 +204,12 @@ def test_a_batch_is_called_broken_exactly_if_it_is_and_the_printed_fix_makes_it_
     assert bool(recorded()) != is_whole(graphs)
     exec(results.PADDING.format(graphs="graphs"), {"graphs": graphs, "torch": torch})
     assert is_whole(graphs)
+
+
+def test_files_are_in_the_folders_order_until_they_are_sorted(tmp_path, monkeypatch):
+    files = [f"{number}.npy" for number in (5, 3, 8, 0, 9, 1, 7, 2)]
+    monkeypatch.setattr(os, "listdir", lambda _: ["labels.csv", *files])
+    dataset = SimpleNamespace(root=tmp_path)
+    assert datasets.is_in_folder_order(dataset, files)
+    assert not datasets.is_in_folder_order(dataset, sorted(files))
+    assert not datasets.is_in_folder_order(dataset, files[::-1])

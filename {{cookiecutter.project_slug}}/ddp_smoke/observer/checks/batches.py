@@ -11,6 +11,7 @@ from ddp_smoke.observer.checks.datasets import relation_of, samples_of
 from ddp_smoke.observer.checks.epochs import Epoch, agree, dataset_name, name_in, paired, training_epochs
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding
+from ddp_smoke.observer.source import text_at
 
 SEEDING = {"torch": "torch.manual_seed(seed)", "numpy": "np.random.seed(seed)", "random": "random.seed(seed)"}
 
@@ -77,8 +78,9 @@ def same_batches(first: Process, second: Process) -> Finding | None:
         "They compute the same gradient, so more GPUs give neither speed nor a larger batch."
     )
     if not epochs or epochs[0].start.is_stream:
-        fix = "order = order[dist.get_rank() :: dist.get_world_size()]  # where the samples are listed\n"
-        fix += "torch.manual_seed(torch.initial_seed() + dist.get_rank())  # or, if they are drawn at random"
+        fix = "samples = samples[dist.get_rank() :: dist.get_world_size()]  # where the samples are listed"
+        if own[-1][0].generators and not epochs:  # each batch is drawn at random
+            fix = reseeding(own[-1][0].generators, forward.at)
         return Finding("FAIL", text, (epochs[0].start.loader_at if epochs else forward.at,), fix)
     start = epochs[0].start
     if start.sampler:
@@ -121,7 +123,7 @@ def check_augmentation(run: Run) -> Iterator[Finding]:
     for (forward, _), (twin, _) in zip(passes_of(first), passes_of(second), strict=False):
         if forward.drawn and forward.drawn == twin.drawn and forward.inputs != twin.inputs:
             text = "The ranks draw the same random numbers before this call. As noise or augmentation, they vary less."
-            yield Finding("note", text, (forward.at,), reseeding(["torch"]))
+            yield Finding("note", text, (forward.at,), reseeding(["torch"], forward.at))
             return
 
 
@@ -133,14 +135,16 @@ def same_draws(epoch: Epoch, states: set[tuple[Any, ...]], samples: Event | None
         "They all crop, flip, mask and add noise alike, so a batch varies less than on one GPU."
     )
     # Torch seeds the workers' global generators from its own.
-    fix = reseeding(["torch" if start.workers and name in SEEDING else name for name in names])
+    fix = reseeding(["torch" if start.workers and name in SEEDING else name for name in names], start.at)
     if start.workers and start.seeds_workers:
         fix += "\n# Add the rank to the seed of the DataLoader's generator or worker_init_fn too."
     is_certain = samples and samples.is_random and any(state[0] == "dataset" for state in states)
     return Finding("FAIL" if is_certain else "note", text, (start.loader_at,), fix)
 
 
-def reseeding(names: list[str]) -> str:
-    seed = "seed = torch.initial_seed() % 2**31 + torch.distributed.get_rank()  # once the split and the model are made"
-    lines = [SEEDING.get(name, f"# Make {name} from this seed, and in a worker add its id.") for name in names]
-    return "\n".join(dict.fromkeys([seed, *lines]))
+def reseeding(names: list[str], at: str) -> str:
+    seed = "seed = torch.initial_seed() % 2**31 + torch.distributed.get_rank()"
+    calls = [SEEDING.get(name, f"# Make {name} from this seed, and in a worker add its id.") for name in names]
+    if ".fit(" in text_at(at):
+        return "\n    ".join(["def on_fit_start(self):  # in the LightningModule", seed, *dict.fromkeys(calls)])
+    return "\n".join([f"{seed}  # just before training starts", *dict.fromkeys(calls)])

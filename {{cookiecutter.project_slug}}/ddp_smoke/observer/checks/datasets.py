@@ -9,6 +9,7 @@ from typing import Literal
 from ddp_smoke.observer.checks.epochs import agree, epochs_of, paired
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding
+from ddp_smoke.observer.source import text_at
 
 Relation = Literal["same", "reordered", "overlapping", "relabelled", "different", "unknown"]
 USED_UNEVENLY = "In each epoch, some samples are used twice and others never."
@@ -64,8 +65,10 @@ def check_datasets(run: Run) -> Iterator[Finding]:
         for own, other in paired(epochs_of(first), epochs_of(rank)):
             key = (rank.pid, own.start.dataset, other.start.dataset)
             if key not in relations:
-                relations[key] = relation_of(samples_of(run, first, own.start), samples_of(run, rank, other.start))
+                samples = samples_of(run, first, own.start)
+                relations[key] = relation_of(samples, samples_of(run, rank, other.start))
                 of_data += different_data(own.start, relations[key])
+                of_data += unsorted_files(own.start, samples)
             if own.is_training and relations[key] != "different":
                 of_shuffles += different_shuffles(own.start, other.start)
     yield from sorted(of_data, key=lambda finding: ["FAIL", "note", "ok"].index(finding.verdict))[:1]
@@ -102,11 +105,20 @@ def different_data(start: Event, relation: Relation) -> Iterator[Finding]:
         yield Finding("ok", "The ranks hold the same dataset.")
 
 
+def unsorted_files(start: Event, samples: Event | None) -> Iterator[Finding]:
+    if start.is_split and samples and samples.is_in_folder_order:
+        text = "The dataset's files are in the order of os.listdir(). On nodes with their own disks, that differs.\n"
+        yield Finding("note", text + USED_UNEVENLY, (start.loader_at,), SORTING)
+
+
 def different_shuffles(own: Event, other: Event) -> Iterator[Finding]:
     if not (own.is_split and other.is_split and own.sampler and own.sampler["is_stock"] and own.sampler["shuffle"]):
         return
+    seeding = "seed=0  # in DistributedSampler: one seed for all ranks"
+    if ".fit(" in text_at(own.sampler["at"]):
+        seeding = "seed_everything(0)  # one seed for all ranks, since Lightning gives it to its sampler"
     for name, fix in [
-        ("seed", "seed=0  # in DistributedSampler: one seed for all ranks"),
+        ("seed", seeding),
         ("epoch", "sampler.set_epoch(epoch)  # on every rank, with the same number"),
     ]:
         if own.sampler[name] != other.sampler[name] and own.sampler["rank"] != other.sampler["rank"]:

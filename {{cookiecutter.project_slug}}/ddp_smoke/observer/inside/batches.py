@@ -16,22 +16,34 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddp_smoke.observer.events import record
 from ddp_smoke.observer.inside import datasets
-from ddp_smoke.observer.inside.digests import digest, generator_states, own_generator_states
+from ddp_smoke.observer.inside.digests import digest, generator_states, own_generator_states, torch_generator_state
 from ddp_smoke.observer.inside.patching import wrap
-from ddp_smoke.observer.inside.training import made_at, now, remember_lines
+from ddp_smoke.observer.inside.training import made_at, now, remember_lines, user_line
+from ddp_smoke.observer.source import text_at
 
 FETCHES_WATCHED = 4  # of each epoch and worker
 epoch_numbers = itertools.count()
+loader_lines: dict[int, str] = {}  # by the id of the dataset
 
 
 def install() -> None:
-    remember_lines(DataLoader, DistributedSampler, Subset)
+    remember_lines(DistributedSampler, Subset)
+    wrap(DataLoader, "__init__")(make_loader)
     wrap(DataLoader, "__iter__")(start_epoch)
     wrap(_BaseDataLoaderIter, "_reset")(reset)
     wrap(_BaseDataLoaderIter, "_next_index")(next_index)
     wrap(_BaseDataLoaderIter, "__next__")(next_batch)
     wrap(_MapDatasetFetcher, "fetch")(fetch)
     datasets.install()
+
+
+def make_loader(old: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+    """Lightning and Accelerate make the user's loader anew. It keeps the line at which the user made it."""
+    old(loader, *arguments, **keywords)
+    line = user_line()
+    if "Loader(" in text_at(line):
+        loader_lines[id(loader.dataset)] = line
+    made_at[id(loader)] = loader_lines.get(id(loader.dataset), line)
 
 
 def length_of(value: Any) -> int | None:
@@ -105,7 +117,7 @@ def next_batch(old: Any, iterator: Any) -> Any:
     waiting = vars(iterator).get("smoke_indices") or deque([None])
     record("batch", epoch=vars(iterator).get("smoke_epoch"), indices=waiting.popleft(), digest=digest(batch))
     now.lines.clear()
-    now.generator = digest(torch.get_rng_state())
+    now.generator = torch_generator_state()
     return batch
 
 

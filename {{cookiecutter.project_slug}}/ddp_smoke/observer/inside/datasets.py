@@ -86,14 +86,23 @@ def is_label(part: Any) -> bool:
     return isinstance(part, int) or ("int" in str(getattr(part, "dtype", "")) and part.shape in ((), (1,)))
 
 
-def names_of(dataset: Any) -> list[int]:
-    """Digests of the indices or file names by which it lists its samples. They cover data too large to read."""
+def names_of(dataset: Any) -> list[Any]:
+    """The indices or file names by which it lists its samples. They cover data too large to read."""
     for value in getattr(dataset, "__dict__", {}).values():
         if isinstance(value, list) and len(value) == len(dataset):
             names = [each[0] if isinstance(each, tuple) and each else each for each in value]
             if all(isinstance(name, int | str | PurePath) for name in names) and len(set(names)) == len(names):
-                return list(map(checksum, names))
+                return names
     return []
+
+
+def is_in_folder_order(dataset: Any, names: list[Any]) -> bool:
+    files = [os.path.basename(str(name)) for name in names[:64]]
+    if len(files) < 8 or files == sorted(files):
+        return False
+    folders = [value for value in vars(dataset).values() if isinstance(value, str | PurePath)]
+    listings = [os.listdir(folder) for folder in [os.path.dirname(str(names[0])), *folders] if os.path.isdir(folder)]
+    return any(list(filter(set(files).__contains__, listing)) == files for listing in listings)
 
 
 def record_samples(dataset: Any) -> None:
@@ -105,7 +114,9 @@ def record_samples(dataset: Any) -> None:
         if any(read(dataset, index) != samples[index] for index in some[:16]):
             samples = []  # it has a generator of its own
     names = names_of(dataset)
-    facts = {"samples": samples, "order": checksum(names), "names": sorted(names)[:MOST_SAMPLES]}
+    digests = list(map(checksum, names))
+    facts = {"samples": samples, "order": checksum(digests), "names": sorted(digests)[:MOST_SAMPLES]}
+    facts["is_in_folder_order"] = is_in_folder_order(dataset, names)
     record("samples", owner=os.getppid(), dataset=id(dataset), is_random=is_random, **facts)
 
 

@@ -55,11 +55,15 @@ def digest(value: Any) -> int:
     return checksum([of_leaf(leaf) for leaf in leaves(value)])
 
 
+def torch_generator_state() -> tuple[int, int]:
+    return torch.initial_seed(), zlib.crc32(bytes(torch.get_rng_state().tolist()))
+
+
 def generator_states() -> dict[str, tuple[int, int]]:
     """For each global generator: what a few more random numbers leave the same, and its exact state."""
     words = random.getstate()[1]
     states = {"random": (hash(words[:-1]), words[-1])}
-    states["torch"] = (torch.initial_seed(), hash(tuple(torch.get_rng_state().tolist())))
+    states["torch"] = torch_generator_state()
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
         states["numpy"] = (digest(state.get("key")), state.get("pos", 0))

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ddp_smoke.observer.events import record, user_lines
-from ddp_smoke.observer.inside.digests import digest, leaves, tensor_digest
+from ddp_smoke.observer.inside.digests import digest, generator_states, leaves, tensor_digest, torch_generator_state
 from ddp_smoke.observer.inside.patching import wrap
 
 
@@ -24,7 +24,8 @@ class Progress(threading.local):
         self.call: dict[str, Any] | None = None  # what is known of the outermost call that is running
         self.lines: set[tuple[str, bool]] = set()  # the forward passes since the last batch or backward pass
         self.steps: list[dict[str, Any]] = []  # those that are running: one optimizer may call another
-        self.generator: int | None = None  # torch's state when the last batch came
+        self.generator: tuple[int, int] | None = None  # torch's seed and state when the last batch came
+        self.states: dict[str, tuple[int, int]] = {}  # all generators' at the last backward pass
 
 
 now = Progress()
@@ -68,6 +69,12 @@ def inputs_digest(*inputs: Any) -> int:
     return digest([leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor)])
 
 
+def drawn_since_batch() -> int | None:
+    """The state of torch's generator, if numbers were drawn from it. Seeding it anew does not count."""
+    seed, state = torch_generator_state()
+    return state if now.generator and now.generator[0] == seed and now.generator[1] != state else None
+
+
 def call_module(old: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
     if now.call is None and not torch.jit.is_tracing() and next(module.parameters(), None) is not None:
         return call_model(old, module, arguments, keywords)
@@ -87,8 +94,9 @@ def call_model(old: Any, model: nn.Module, arguments: Any, keywords: Any) -> Any
         call["inputs"] = [inputs_digest(arguments, keywords)]
         call["syncs"] = None  # unless it goes through DDP
         call["bypasses"] = any(model is part for ddp in wrappers.values() for part in ddp.module.modules())
-        state = digest(torch.get_rng_state())
-        call["drawn"] = state if now.generator not in (None, state) and len(now.lines) == 1 else None
+        states = generator_states()
+        call["generators"] = [name for name, state in now.states.items() if states[name] != state]
+        call["drawn"] = drawn_since_batch() if len(now.lines) == 1 else None
     now.call = call
     try:
         output = call_module(old, model, *arguments, **keywords)
@@ -115,7 +123,7 @@ def backward(old: Any, tensors: Any, *arguments: Any, **keywords: Any) -> None:
 
 def record_backward(loss: Any) -> None:
     now.lines.clear()
-    now.generator = None
+    now.generator, now.states = None, generator_states()
     record("backward", loss=digest(loss), is_zero=not any(map(is_nonzero, leaves(loss))))
 
 
