@@ -120,6 +120,8 @@ def drifts(own: Parameter, other: Parameter) -> bool:
 
 
 def check_drift(run: Run) -> Iterator[Finding]:
+    if run.of("unused"):  # DDP has then not reduced the gradients, which has a finding of its own
+        return
     first, has_compared = parameters_of(run.ranks[0]), False
     for rank in run.ranks[1:]:
         if any(each.ddp and len(each.steps) > 2 for each in first.values()) and never_steps(rank):
