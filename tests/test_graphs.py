@@ -225,6 +225,12 @@ def test_a_sparse_attribute_that_some_graphs_lack_is_refused():
         fetchers(train=[hetero(), having])[0]([0, 1])
 
 
+def test_an_empty_sparse_attribute_is_batched_as_the_refusal_advises():
+    graphs = [hetero(b={"x": torch.ones(n, 5), "links": torch.eye(n).to_sparse()}) for n in (0, 2)]
+    links = fetchers(train=graphs)[0]([0, 1])["b"].links
+    assert links.is_sparse and links.to_dense().equal(Batch.from_data_list(graphs)["b"].links.to_dense())
+
+
 def test_changing_a_batch_in_place_leaves_later_batches_alone():
     packed, _ = fetchers(train=[hetero(), hetero()])
     first = packed([0, 1])

@@ -15,7 +15,9 @@ from ddp_extras import UserError
 PEER_LOST = "Lost contact with another rank. One that does not answer was killed (out of memory?) or cut off."
 FIXES = {  # by a pattern in the error's text
     "out of memory": "Pass a smaller --micro-batch-size: gradients accumulate, so the batch stays the same.",
-    "more than 1 value per channel": "BatchNorm got one sample. Pass --drop-last, with a new --out-dir.",
+    "more than 1 value per channel": (
+        "BatchNorm got one sample. Pass --drop-last and a --micro-batch-size of at least 3, with a new --out-dir."
+    ),
     "graph a second time": "train.py calls backward(), so step must not. Detach any tensor that outlives a step.",
     "ready only once": "Reentrant activation checkpointing clashes with unused parameters. Pass use_reentrant=False.",
     "does not require grad and does not have a grad_fn": (

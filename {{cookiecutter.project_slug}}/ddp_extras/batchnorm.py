@@ -36,7 +36,8 @@ class Peers:
             names = " and ".join(self.names[number] for number in sorted(set(layers) - {END_OF_PASS}))
             raise UserError(
                 f"Only some ranks called {names}, but a synchronised BatchNorm needs them all. Call it in every "
-                "forward pass, if only on no rows. Or use LayerNorm, or plain BatchNorm without --sync-batchnorm."
+                "forward pass, if only on no rows, and let its output reach the loss, or the backward pass would hang. "
+                "Or use LayerNorm, or plain BatchNorm without --sync-batchnorm."
             )
         return int(sum(counts))
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from collections import Counter
@@ -164,8 +165,14 @@ class GraphBatcher:
         stores = (store for graph in graphs for store in graph.stores)
         nested = Counter((store._key, name) for store in stores for name in store if is_nested(store[name]))
         if names := [name for (_, name), count in nested.items() if count < len(graphs)]:
-            raise UserError(f"Some graphs lack the sparse or nested attribute '{names[0]}'. Give them an empty one.")
-        batch = self.collate(graphs, **self.pyg_options)
+            advice = "Give them one of the same form (keys, length of list), whose tensors have no rows."
+            raise UserError(f"Some graphs lack the sparse or nested attribute '{names[0]}'. {advice}")
+        collate = copy.copy(self.collate)  # padding would replace an empty sparse tensor with a list
+        collate.empty = {
+            key: {name: value for name, value in empties.items() if (key, name) not in nested}
+            for key, empties in self.collate.empty.items()
+        }
+        batch = collate(graphs, **self.pyg_options)
         for key in filter(None, self.collate.empty):
             batch._slice_dict.setdefault(key, {})  # or to_data_list fails on a type that has only num_nodes
         return batch

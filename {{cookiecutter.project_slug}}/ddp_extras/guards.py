@@ -124,7 +124,7 @@ class Guards:
             return False
         unfrozen = [name for name in before if self.parameters[name].requires_grad]
         if names := [name for name in unfrozen if self.parameters[name] not in self.optimized]:
-            advice = "Give build_optimizer the frozen parameters too."
+            advice = "Give build_optimizer the frozen parameters too, and pass a new --out-dir."
             raise UserError(f"{listed(names)} was unfrozen, but no optimizer holds it. {advice}")
         parts, self.frozen_parts = self.frozen_parts, list(chain(*map(frozen_within, self.frozen_parts)))
         still_frozen = {layer for part in self.frozen_parts for layer in part.modules()}
@@ -134,7 +134,7 @@ class Guards:
 
     def check_same_parameters(self) -> None:
         if names := [name for name, p in self.model.named_parameters() if self.parameters.get(name) is not p]:
-            advice = "Make it in build_model. To give it new values, use .data.copy_()."
+            advice = "Make it in build_model, and pass a new --out-dir. To give it new values, use .data.copy_()."
             raise UserError(f"{listed(names)} was made or replaced after the start, so nothing trains it. {advice}")
 
     def share_buffers(self, statistics: bool) -> None:

@@ -38,7 +38,7 @@ class TasksOrder:
             advice = "Give it more samples, or pass --no-drop-last."
             raise UserError(f"sample_order gives epoch {self.steps.index(0)} less than a batch. {advice}")
         if config.schedule == "step" and len(set(self.steps)) > 1:
-            advice = "Return a StepLR from build_scheduler in its place, and pass --scheduler-every epoch."
+            advice = "Drop that flag, return a StepLR from build_scheduler, and pass --scheduler-every epoch."
             raise UserError(f"--schedule step needs epochs of one length, and those of sample_order differ. {advice}")
         return self.steps
 

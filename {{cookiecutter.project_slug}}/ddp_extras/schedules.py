@@ -59,7 +59,7 @@ def check_schedulers(run: Any, is_tasks_own: bool) -> None:
     """Say what trains the model, and refuse a scheduler that would not do what its author meant."""
     config, splits = run.config, run.header["facts"]["splits"]
     if config.scheduler_every and not is_tasks_own:
-        raise UserError("--scheduler-every is for the task's build_scheduler, and it has none. Use --schedule.")
+        raise UserError("--scheduler-every is for the task's build_scheduler, and it has none. Drop that flag.")
     for scheduler in (part for part in run.parts.values() if isinstance(part, LRScheduler)):
         if isinstance(scheduler, ReduceLROnPlateau):
             if scheduler.mode != config.best_mode and (scheduler.mode == "max" or "val" not in splits):

@@ -180,7 +180,10 @@ def check_training(split: Any, config: Any) -> None:
             f"be split. Pass --batch-size {split.whole_size}, or a multiple of that to give more ranks work."
         )
     if config.micro_batch_budget and split.sizes is None:
-        raise UserError("--micro-batch-budget needs the samples' sizes. Give the task sample_sizes(data, split).")
+        advice = "Give the task sample_sizes(data, split)."
+        if streams.is_stream(split.dataset):
+            advice = "A stream has none. Pass --micro-batch-size in its place."
+        raise UserError(f"--micro-batch-budget needs the samples' sizes. {advice}")
     if config.shuffle and loaders.is_pyg_loader(split.given, "TemporalDataLoader") and not split.tasks_order:
         raise UserError("The train data is events in time order, which shuffling would lose. Pass --no-shuffle.")
     if config.drop_last and 0 < len(split) < config.batch_size and not (split.tasks_order or split.is_full_batch):
@@ -283,7 +286,7 @@ class IndexedSplit(ExtendedSplit):
             advice = "choose each epoch's with sample_order(data, epoch)" if self.name == "train" else "mask the rest"
             raise UserError(
                 f"The {self.name} data had {self.length} samples at the start, and now has {len(self)}. "
-                f"Let it always hold all samples, and {advice}."
+                f"Let it always hold all samples, and {advice}. Then resume with --accept-changes."
             )
 
     def training_loader(self, config: Any) -> Any:

@@ -72,7 +72,7 @@ def cell(value: Any) -> str:
 def joined_columns(outputs: Any) -> Row:
     joined = train.join_outputs(list(outputs))
     if left_out := [name for part in outputs for name in part if name not in joined]:
-        raise UserError(f"predict's '{left_out[0]}' has another width in each batch. Return a list of rows.")
+        raise UserError(f"predict's '{left_out[0]}' has another width in each batch. Return a list of 1-D tensors.")
     return joined
 
 

@@ -51,7 +51,7 @@ def read(path: Path | None, options: Options, columns: list[str] | None = None, 
 def labelled(table: Table, classes: list[str], path: Path | None) -> TensorDataset:
     number = {name: index for index, name in enumerate(classes)}
     if not table.labels or "" in table.labels:
-        raise SystemExit(f"{path} needs a label in each row. If its label column has another name, pass --label.")
+        raise SystemExit(f"{path} needs a label in each row, under the same column name as in the training table.")
     if unknown := sorted(set(table.labels) - set(classes)):
         raise SystemExit(
             f"{path} has {unknown[:5]} in '{table.label}', but the classes are {classes[:20]}. Remove those rows."
@@ -96,9 +96,8 @@ def load_inputs(options: Options, spec: dict[str, Any], samples: Any = None) -> 
         raise SystemExit(f"{options.data}: data row {table.empty_rows[0]} has only separators. Remove it, or fill it.")
     is_by_position = "#0" in (*table.columns, *spec["columns"])
     if is_by_position and len(set(table.labels)) > 1 and set(table.labels).isdisjoint(spec["classes"]):
-        raise SystemExit(
-            f"{options.data}: column '{table.label}' is no feature and no label. Remove it, or add a header."
-        )
+        advice = "Remove it." if "#0" in spec["columns"] else "Remove it, or add a header."
+        raise SystemExit(f"{options.data}: column '{table.label}' is no feature and no label. {advice}")
     ids = [dict(zip(table.ids, row, strict=True)) for row in zip(*table.ids.values(), strict=True)]
     return list(zip(table.features, ids, strict=True)) if ids else TensorDataset(table.features)
 

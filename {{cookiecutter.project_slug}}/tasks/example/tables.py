@@ -179,6 +179,7 @@ def numbers(path: Path, column: pd.Series) -> np.ndarray:
     bad = np.flatnonzero(~np.isfinite(values))
     if len(bad):
         cell = column.iloc[bad[0]]
-        hint = " If that is the label, pass --label; if an ID, pass --id-columns." if len(bad) == len(values) else ""
+        advice = " If that is the label, pass --label. If it is an ID, name it in a header, and pass --id-columns."
+        hint = advice if len(bad) == len(values) else ""
         refuse(path, f"data row {bad[0] + 1} has {cell!r} in column '{column.name}', where a number must be.{hint}")
     return values

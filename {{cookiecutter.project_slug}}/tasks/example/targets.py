@@ -21,7 +21,8 @@ def stack_targets(graphs: list[HeteroData]) -> Tensor:
             raise SystemExit(f"Graph {number} needs {wanted} as its y, but has {row.tolist()[:9]}.")
     targets = torch.stack(rows)
     if targets.isinf().any():
-        raise SystemExit(f"Graph {int(targets.isinf().nonzero()[0, 0])} has an infinite y. If it is missing, use NaN.")
+        advice = "If a number or a label is missing, use NaN. If a class is missing, remove that graph."
+        raise SystemExit(f"Graph {int(targets.isinf().nonzero()[0, 0])} has an infinite y. {advice}")
     targets = targets.float() if targets.is_floating_point() else targets.long()
     for graph, row in zip(graphs, targets, strict=True):
         del graph.y

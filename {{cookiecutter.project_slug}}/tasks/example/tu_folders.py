@@ -48,7 +48,7 @@ class TuFiles:
                 warnings.simplefilter("ignore")  # that a file is empty
                 values = torch.from_numpy(np.loadtxt(lines, comments=None, delimiter=",", ndmin=2))
         except ValueError as error:
-            raise SystemExit(f"{file} must hold only numbers, with commas between them: {error}") from None
+            raise SystemExit(f"{file} must hold only numbers, with a comma and a space between them: {error}") from None
         if rows not in (None, len(values)):
             raise SystemExit(f"{file} has {len(values)} rows, but the other files call for {rows}.")
         if lines and values.shape[1] != COLUMNS.get(name, values.shape[1]):
