@@ -46,6 +46,6 @@ with SummaryWriter("runs/board") as writer:
 assert EventAccumulator("runs/board").Reload().Scalars("loss")[0].value == 0.5
 
 dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/runs/store", rank=0, world_size=1)
-assert os.path.exists("runs/store")
+dist.barrier()
 torch.multiprocessing.set_sharing_strategy("file_system")
 assert torch.cat(list(torch.utils.data.DataLoader(values, batch_size=5, num_workers=1))).equal(values)

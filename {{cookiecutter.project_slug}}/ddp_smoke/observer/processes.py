@@ -72,6 +72,8 @@ def environment(env: Mapping[str, str], folder: Path) -> dict[str, str]:
 @contextmanager
 def started(command: list[str], env: Mapping[str, str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Its output goes to `folder`/output, and the process has its exit status. On leaving, no process of it lives."""
+    if os.name != "posix":
+        sys.exit("smoke cannot protect your files on Windows. Run it in WSL.")
     if os.path.basename(command[0]) in ACT_ELSEWHERE:  # a full path would miss its stand-in
         command = [os.path.basename(command[0]), *command[1:]]
     folder = folder.resolve()

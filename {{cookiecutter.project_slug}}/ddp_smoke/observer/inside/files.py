@@ -110,7 +110,7 @@ def open_file(old: Function, file: Any, *rest: Any, opener: Function | None = No
     open_name = opener or functools.partial(os.open, mode=0o666)
     # The opener decides what is opened. The audit hook sees only the first argument, and would refuse a real path.
     opened = old(os.devnull, *rest, opener=lambda _, flags: open_name(name, flags), **keywords)
-    buffer = getattr(opened, "buffer", opened)
+    buffer: Any = getattr(opened, "buffer", opened)
     getattr(buffer, "raw", buffer).name = name
     return opened
 

@@ -38,11 +38,6 @@ def replace(path: str, *_: Any, **__: Any) -> str:
     return writable(entry, keep_contents=False)
 
 
-def store(path: str, *_: Any, **__: Any) -> str:
-    """The real file may be of a job that is running, and its keys would confuse this one."""
-    return writable(find(path), keep_contents=False)
-
-
 def mapped(path: str, shared: bool = False, *_: Any, **__: Any) -> str:
     return update(path) if shared else read(path)
 
@@ -75,7 +70,6 @@ FUNCTIONS: dict[str, list[tuple[str, int, str, Callable[..., str]]]] = {
         ("_C.import_ir_module", 1, "filename", read),
         ("UntypedStorage.from_file", 0, "filename", mapped),
         ("from_file", 0, "filename", mapped),
-        ("distributed.FileStore.__init__", 1, "file_name", store),
     ],
     "safetensors": [("serialize_file", 1, "filename", replace), ("safe_open", 0, "filename", read)],
     "tokenizers": [("Tokenizer.save", 1, "path", replace), ("Tokenizer.from_file", 0, "path", read)],
