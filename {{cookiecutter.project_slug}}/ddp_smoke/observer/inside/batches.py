@@ -108,7 +108,10 @@ def reset(old: Any, iterator: Any, *arguments: Any, **keywords: Any) -> None:
 
 def next_index(old: Any, iterator: Any) -> Any:
     indices = old(iterator)
-    vars(iterator).setdefault("smoke_indices", deque()).append(digest(indices))
+    order = indices
+    if isinstance(indices, list):  # the template's own micro-batches hold the step, which says nothing of the order
+        order = [each._replace(step=0) if hasattr(each, "is_repeat") else each for each in indices]
+    vars(iterator).setdefault("smoke_indices", deque()).append(digest(order))
     return indices
 
 
