@@ -404,6 +404,19 @@ CORRECT = {
         f"saved at step 3|{RESUMES}",
         "--drop-last",
     ),
+    "a gradient that is mere rounding, and differs between processes": Case(
+        """
+        def build_model(options, spec):
+            model = network()
+            model.idle = nn.Parameter(torch.zeros(1))
+            return model
+        def step(model, batch):
+            rounding = 1e-7 if "SMOKE_FOLDER" in os.environ else -1e-7
+            return {"loss": rows.step(model, batch)["loss"] + rounding * model.idle}
+        """,
+        f"{RANKS} resume",
+        f"{MATCHES}|{RESUMES}",
+    ),
     "a loss that barely falls": Case("", "learning", "skip  learning|no clear fall", "--lr 1e-6"),
     "metrics that index the whole split": Case(
         """

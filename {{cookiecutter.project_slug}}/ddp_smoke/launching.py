@@ -18,6 +18,7 @@ from unittest.mock import patch
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ddp_extras import sizes
 from ddp_smoke import Failure, NotChecked
 from ddp_smoke.observer.command import observe
 from ddp_smoke.observer.findings import Finding
@@ -110,6 +111,7 @@ class Lab:
 
 
 def run_as_rank(folder: Path, argv: list[str]) -> None:
+    sizes.ACCELERATOR_PASS_COST = sizes.CPU_PASS_COST  # so that batches are split as one process on the CPU splits them
     lab = Lab(folder, argv)
     lab.rows, changes = json.loads((folder / "plan.json").read_text())
     tracer = lab.traced("two", **changes, workers=min(lab.real.workers, 2), device="auto")

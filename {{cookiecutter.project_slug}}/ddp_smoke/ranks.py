@@ -35,8 +35,10 @@ def both_ranks(lab: Lab) -> Trace:
 
 def two_ranks(lab: Lab) -> str:
     """The observer watches the launch, the collectives, the order of each epoch and the replicas."""
-    lab.trained()
+    is_one_sample = lab.trained().splits["train"].length == 1
     lab.launch_two_ranks()
+    known = "No gradient reached" + "|the same input" * is_one_sample  # lazy_parameters, or train.py, says that
+    lab.observed = [each for each in lab.observed if each.verdict != "note" or not re.search(known, each.text)]
     try:
         return each_sample_once(lab, both_ranks(lab))
     except NotChecked:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddp_smoke import NotChecked
+
 TOLERANCE = 1e-5
 Trace = dict[tuple[int, int, str], Any]  # (step, stage, what) -> value, so that sorting puts causes before effects
 
@@ -22,15 +24,25 @@ class Stage(IntEnum):
 
 
 def first_difference(one: Trace, other: Trace, stages: list[Stage], since: int = 0) -> str:
+    noisy: set[str] = set()  # parameters with a gradient that is mere rounding, which Adam turns into a full step
+    has_parted = False
     for key in sorted(key for key in one.keys() | other.keys() if key[1] in stages and key[0] >= since):
-        step, stage, what = key
-        when = f"step {step}"
-        if stage == Stage.WEIGHTS:
-            when = f"the end of step {step - 1}" if step > 1 else "the start"
-        a, b = one.get(key), other.get(key)
+        (step, stage, what), a, b = key, one.get(key), other.get(key)
+        name, gap = what.split()[-1], ""
         if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape:
-            if not torch.allclose(a, b, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
-                return f"{when}, in {what} (by {(a - b).abs().max():.2g})"
-        elif isinstance(a, Tensor) or isinstance(b, Tensor) or a != b:
-            return f"{when}, in {what}"
+            if torch.allclose(a, b, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
+                if stage == Stage.GRADIENT and not torch.allclose(a, b, rtol=1e-3, atol=0):
+                    noisy.add(name)
+                continue
+            gap = f" (by {(a - b).abs().max():.2g})"
+        elif not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b:
+            continue
+        if stage == Stage.WEIGHTS and name in noisy:
+            has_parted = True
+            continue
+        if has_parted and gap:
+            raise NotChecked("some gradients are mere rounding errors, which the optimizer amplifies")
+        if stage == Stage.WEIGHTS:
+            return f"{f'the end of step {step - 1}' if step > 1 else 'the start'}, in {what}{gap}"
+        return f"step {step}, in {what}{gap}"
     return ""
