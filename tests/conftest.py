@@ -1,3 +1,4 @@
+import compileall
 import signal
 import textwrap
 from pathlib import Path
@@ -24,6 +25,7 @@ def project(tmp_path_factory):
     folder = generate(tmp_path_factory.mktemp("project"))
     (folder / "task.py").unlink()
     (folder / "config.yaml").unlink()
+    compileall.compile_dir(folder, quiet=1)  # once, also where Python is told to write no bytecode
     return folder
 
 

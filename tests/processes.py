@@ -1,6 +1,7 @@
 """Real processes for the tests. Most are forked from a server that has imported torch, which saves seconds on each."""
 
 import atexit
+import gc
 import json
 import multiprocessing
 import os
@@ -38,6 +39,7 @@ def free_port():
 
 
 def run_script(script, args, env, cwd, log):
+    gc.freeze()  # or each collection visits, and so copies, all that the server has imported
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()

@@ -217,7 +217,7 @@ def test_a_list_of_one_graph_warms_up_on_that_graph_alone(rows, tmp_path):
 def test_the_warm_up_shows_rare_attributes_in_batches_no_larger_than_trainings():
     graphs = [Data(x=torch.ones(2, 1), edge_index=torch.zeros(2, int(n == 5), dtype=torch.long)) for n in range(9)]
     split = opened({"train": graphs})
-    batches = [micro.batch for micro in split.preview(2, 1, split.examples)]
+    batches = [micro.batch for micro in split.preview(2, 1, rare_first=True)]
     assert {batch.num_graphs for batch in batches} == {1} and any(batch.num_edges for batch in batches)
 
 

@@ -473,7 +473,6 @@ class Split(torch_data.Dataset[Any]):
     collate: Any
     seed: int
     workers: int
-    examples: Sequence[int] = ()  # samples that the warm-up must see, such as graphs with rare types
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -509,10 +508,9 @@ class Split(torch_data.Dataset[Any]):
         sampler = ExactSampler(self, config.batch_size if in_batches else len(self), config.micro_batch_size, False)
         return self.load([[micro] for micro in chain.from_iterable(sampler)])
 
-    def preview(self, most: int, size: int, first: Sequence[int] = ()) -> Iterator[MicroBatch]:
+    def preview(self, most: int, size: int, rare_first: bool = False) -> Iterator[MicroBatch]:
         count = min(most, len(self))
-        parts = Split.cut(self, size, [number * len(self) // count for number in range(count)])
-        parts[0] = list(dict.fromkeys([*first, *parts[0]]))
+        parts = self.cut(size, [number * len(self) // count for number in range(count)])
         return chain.from_iterable(self.load([[MicroBatch(-1, 0, part, len(part), len(part))] for part in parts]))
 
     def choose_lengths(self, config: Config, saved: Row) -> tuple[Config, Row]:
@@ -632,7 +630,7 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
         return [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
 
     def refuse(name: str, *_: Any) -> NoReturn:
-        raise ValueError(f"The lazy layer '{name}' was called, but no warm-up batch reached it. Give its input size.")
+        raise ValueError(f"The lazy layer '{name}' was called after the warm-up. Give its input size, in a new run.")
 
     if not lazy_names():
         return []
@@ -669,7 +667,7 @@ def warm_up(model: nn.Module, forward: Callable[[Any], Any], batches: Iterable[A
 def warm_up_on_splits(objective: Objective, splits: Row, size: Any, context: Context) -> list[str]:
     def batches() -> Iterator[tuple[MicroBatch, Context]]:
         for name, split in splits.items():
-            yield from ((micro, replace(context, split=name)) for micro in split.preview(2048, size, split.examples))
+            yield from ((micro, replace(context, split=name)) for micro in split.preview(2048, size, rare_first=True))
             objective.model.eval()  # for the splits after train
 
     with ExitStack() as hooks:
@@ -797,7 +795,7 @@ class Run:
         """A forward pass that changes a weight, or a buffer that learns from the samples, makes the replicas drift."""
         first, *others = all_gather(checksums(self.model))
         if names := [name for name in self.finite_names if not math.isfinite(first.get(name, 0))]:
-            raise FloatingPointError(f"{', '.join(names[:5])} is not finite. No checkpoint has seen that. Lower --lr.")
+            raise FloatingPointError(f"{names[0]} is not finite. No checkpoint has seen it. Lower --lr, in a new run.")
         if names := sorted({name for x in others for name in differences(first, x) if not name.endswith(STATISTICS)}):
             fix = "Change it in after_step, or in before_step from context.data. --allow-local keeps rank 0's buffers."
             raise UserError(f"The replicas differ in {names[:5]}: each rank changes that in its own way. {fix}")
@@ -814,7 +812,7 @@ class Run:
         if skipped:  # fp16 tries a lower loss scale, unless a bad sample is the likely cause: that would sink the scale
             scaler.set_backoff_factor(0.5 if math.isfinite(loss) and (scaler.get_scale() > 1 or skipped > 1) else 1.0)
         if skipped > (24 if scaler.is_enabled() else 0):
-            raise FloatingPointError(f"A loss or gradient is not finite in step {self.progress.step + 1}. Lower --lr.")
+            raise FloatingPointError(f"Step {self.progress.step + 1} is not finite. Lower --lr, in a new run.")
         self.progress.sums.add(result.sums if math.isfinite(loss) else {}, "train/")
         if job.rank == 0:  # these are the same on every rank
             self.progress.sums.add({"train/grad_norm": (norm, 1)} if is_finite and items else {})
@@ -861,7 +859,8 @@ class Run:
         if name.startswith("val/") and not any(key.startswith("val") for key in row):
             return True  # with nothing to validate on, the latest weights are the best
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
-            advice = f"Fix that, or choose one of {[key for key in row if '/' in key]}; resume with --accept-changes."
+            how = "resume with --accept-changes" if HAS_EXTRAS else "pass a new --out-dir"
+            advice = f"Fix that, or choose one of {[key for key in row if '/' in key]}; {how}."
             raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so no weights are the best. {advice}")
         for plateau in (part for part in self.parts.values() if isinstance(part, ReduceLROnPlateau)):
             name_for_mode = {"min": "val/loss", "max": "val/accuracy"} | {self.config.best_mode: name}

@@ -201,6 +201,7 @@ def new_split(ours: type, trains: type) -> Any:
 
 class ExtendedSplit(TrainsSplit):
     in_memory = False  # so reading it opens no file
+    examples: Sequence[int] = ()  # graphs that between them have every type
     read_whole: Any = None  # from sample numbers to a batch, with no call for each sample
     weights: Tensor | None = None
     sizes: Tensor | None = None
@@ -300,7 +301,7 @@ class IndexedSplit(ExtendedSplit):
             self.passes = len(self.cut(config.micro_batch_size, range(len(self))))
         return super().evaluation_loader(config, in_batches)
 
-    def preview(self, most: int, size: int, first: Sequence[int] = ()) -> Iterator[Any]:
+    def preview(self, most: int, size: int, rare_first: bool = False) -> Iterator[Any]:
         """No batch is larger than training's. One that cannot be read is left out, since its step will name it."""
         tolerant = copy.copy(self)
         tolerant.hands_over_errors, tolerant.workers = True, 0 if self.in_memory else min(1, self.workers)
@@ -308,7 +309,7 @@ class IndexedSplit(ExtendedSplit):
         if self.whole_size or (self.config.drop_last and self.name == "train"):  # whole micro-batches only
             most = min(most, len(self)) // size * size or size
         count = min(most, len(self))
-        parts = [list(islice(cycle(part), size)) for part in sizes.cut_whole(size, size, first)]
+        parts = [list(islice(cycle(part), size)) for part in sizes.cut_whole(size, size, self.examples)] * rare_first
         parts += super(ExtendedSplit, self).cut(size, [number * len(self) // count for number in range(count)])
         loader = tolerant.load([[streams.MicroBatch(-1, 0, len(part), None, part, len(part))] for part in parts])
         micro_batches = chain.from_iterable(loader)
@@ -335,6 +336,6 @@ class StreamSplit(ExtendedSplit):
         steps = streams.StreamLoader(streams.Reader(self, config.batch_size, config.micro_batch_size), self.job)
         return ([micro] for micro_batches in steps for micro in micro_batches)
 
-    def preview(self, most: int, size: int, *first: Any) -> Iterator[Any]:
+    def preview(self, most: int, size: int, rare_first: bool = False) -> Iterator[Any]:
         batch_size = min(most, self.config.batch_size)
         return iter(streams.read_start(streams.Reader(self, batch_size, size), steps=min(4, most // batch_size)))
