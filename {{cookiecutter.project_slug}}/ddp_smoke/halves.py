@@ -120,7 +120,7 @@ class Cutter:
         for piece, log in zip(pieces, logs, strict=True):
             with log:
                 self.result([piece])
-        sizes = tuple(map(len, pieces))
+        sizes = len(pieces[0]), len(pieces[1])
         for (line, shapes), (other_line, others) in zip(*(log.calls for log in logs), strict=False):
             if line != other_line:
                 break

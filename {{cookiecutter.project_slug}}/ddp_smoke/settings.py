@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import train
@@ -36,7 +37,7 @@ def as_flags(small: Config, real: Config) -> list[str]:
     return [f"--{name}={value}" for name, value in changed.items()]
 
 
-def made_small(real: Config) -> Config:
+def made_small(real: Any) -> Any:
     """Each step has at most two micro-batches, and a + b rounds as b + a does, so Adam has no rounding to amplify."""
     micro = min(4 if real.drop_last else 5, real.micro_batch_size or real.batch_size)
     batch = min(real.batch_size, 2 * micro if real.drop_last or micro == 1 else 2 * micro - 1)  # uneven, if it may be
