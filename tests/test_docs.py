@@ -8,6 +8,7 @@ import sys
 import textwrap
 from dataclasses import fields
 
+import jinja2
 import pytest
 from conftest import generate
 from processes import EXAMPLES, ROOT, Job, command
@@ -40,10 +41,9 @@ def test_the_shell_commands_of_a_page_run_in_a_generated_project(page, tmp_path)
 
 def test_the_readmes_commands_are_targets_of_the_makefiles():
     targets = re.findall(r"^make (\w+)", "".join(blocks(ROOT / "README.md", "sh")), re.MULTILINE)
-    assert targets == ["demo", "test", "smoke"]
+    assert targets == ["demo", "test"]
     assert (
-        "train PYTHON"
-        in command("make", "--dry-run", "--old-file=.venv/ready", "MAKE=true", *targets[:2], cwd=ROOT).stdout
+        "train PYTHON" in command("make", "--dry-run", "--old-file=.venv/ready", "MAKE=true", *targets, cwd=ROOT).stdout
     )
 
 
@@ -74,11 +74,21 @@ def test_every_name_of_a_task_is_documented_in_both_manuals():
 def test_the_readme_shows_the_loop_as_it_stands_in_the_source():
     shown, source = blocks(ROOT / "README.md", "python"), (EXAMPLES.parent / "train.py").read_text()
     assert all(word in "".join(shown) for word in ("zero_grad", "no_sync", "backward", "scaler.step"))
-    assert [block for block in shown if not any(textwrap.indent(block, " " * n) in source for n in (4, 12))] == []
+    source += (ROOT / "docs" / "recipes" / "porting" / "pieces.py").read_text()
+    assert [block for block in shown if not any(textwrap.indent(block, " " * n) in source for n in (0, 4, 12))] == []
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("address", ["gh:org/name", "https://github.com/org/name.git", "/home/private/name"])
+def test_a_projects_readme_links_to_the_docs_where_the_template_is_hosted(address):
+    template = jinja2.Template((EXAMPLES.parent / "README.md").read_text())
+    text = template.render(cookiecutter={"task": "blank", "_template": address})
+    linked = re.findall(r"\(https://github.com/org/name/blob/HEAD/docs/(.*?)\)", text)
+    assert "private" not in text and bool(linked) == ("org" in address) and all(map(page, linked))
 
 
 def test_python_in_the_docs_is_from_recipes_that_are_tested():
-    recipes = "".join(path.read_text() for path in (ROOT / "docs" / "recipes").glob("*.py"))
+    recipes = "".join(path.read_text() for path in (ROOT / "docs" / "recipes").rglob("*.py"))
     shown = [block for each in PAGES if each.name != "README.md" for block in blocks(each, "python")]
     assert shown and [block for block in shown if block not in recipes] == []
 
@@ -94,5 +104,6 @@ def test_the_messages_in_troubleshooting_are_the_codes(project):
 @pytest.mark.quick
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        text = (page.parent / (file or page.name)).read_text(errors="replace")  # it may be a picture
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

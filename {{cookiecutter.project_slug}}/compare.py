@@ -1,6 +1,6 @@
 """List runs side by side: the settings in which they differ, and the scores of their best weights.
 
-    python compare.py [FOLDER ...]      all in runs/, if none is named
+    python compare.py [FOLDER ...] [--plot FILE]
 
 Finished runs that differ only in their seed or fold share a line, which gives the mean and the standard deviation.
 A run that crashed, was stopped or is still going has a line of its own.
@@ -8,6 +8,8 @@ A run that crashed, was stopped or is still going has a line of its own.
 
 from __future__ import annotations
 
+import argparse
+import importlib.util
 import json
 import math
 import sys
@@ -28,6 +30,7 @@ class Run(NamedTuple):
     settings: Row
     scores: dict[str, float]  # of its best weights
     remark: str  # empty if it is finished
+    rows: list[Row]  # of its log, without the test scores
 
 
 def read_run(folder: Path) -> Run:
@@ -51,7 +54,7 @@ def read_run(folder: Path) -> Run:
     if settings["max_steps"] and not has_all_epochs:  # then they may only follow from the size of the fold
         settings["epochs"] = None
     remark = "" if has_all_steps or has_all_epochs or stopped_early else f"unfinished: {folder}"
-    return Run(settings, {name: x for name, x in scores.items() if isinstance(x, float)}, remark)
+    return Run(settings, {name: x for name, x in scores.items() if isinstance(x, float)}, remark, rows)
 
 
 def ends_epoch(folder: Path, settings: Row, row: Row) -> bool:
@@ -85,8 +88,51 @@ def summary(values: list[float], runs: int) -> str:
     return text if len(values) == runs else f"{text} (of {len(values)})"
 
 
+def label_of(names: list[str], values: tuple[str, ...], remark: str) -> str:
+    settings = [f"{name}={value}" for name, value in zip(names, values, strict=True)]
+    return ", ".join(filter(None, [*settings, remark])) or "finished runs"
+
+
+def plot(groups: dict[str, list[Run]], file: Path) -> None:
+    """One panel for each metric, one curve for each run, and one colour for each line of the table."""
+    from matplotlib.figure import Figure
+
+    runs = [run for group in groups.values() for run in group]
+    logged = {name for run in runs for row in run.rows for name in row}
+    wanted = {name for name in logged if name.endswith("/loss")} | {run.settings["best_by"] for run in runs}
+    names = sorted(wanted & logged, key=lambda name: (not name.endswith("/loss"), name))
+    if not names:
+        raise SystemExit("There is nothing to plot: no run has logged a loss yet.")
+    figure, legend = Figure(figsize=(max(6, 3.2 * len(names)), 3 + len(groups) / 5), layout="constrained"), {}
+    for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        panel.set(title=name, xlabel="step")
+        for number, (label, group) in enumerate(groups.items()):
+            style: Row = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3], "marker": "."}
+            for run in group:
+                rows = [row for row in run.rows if row.get(name) is not None]
+                (legend[label],) = panel.plot([row["step"] for row in rows], [row[name] for row in rows], **style)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", frameon=False)
+    try:
+        figure.savefig(file)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot write {file}: {error}") from None
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="*", type=Path, default=[Path("runs")], help="where the runs are (runs/)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also plot the curves, as .png, .svg or .pdf")
+    arguments = parser.parse_args()
+    if arguments.plot and not arguments.plot.suffix:
+        parser.error("--plot needs a file name with its format, such as curves.png")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install matplotlib")
+    return arguments
+
+
 def main() -> None:
-    given = [Path(word) for word in sys.argv[1:]] or [Path("runs")]
+    arguments = read_arguments()
+    given = arguments.folders
     folders = {file.parent for folder in given for name in ("metrics.jsonl", "last.pt") for file in folder.rglob(name)}
     if not folders:
         raise SystemExit(f"No run is in {', '.join(map(str, given))}.\n{__doc__}")
@@ -98,15 +144,17 @@ def main() -> None:
             print(f"Left out {folder}, which cannot be read: {type(error).__name__}: {error}", file=sys.stderr)
     differing, groups = differing_settings(runs), defaultdict(list)
     for run in runs:
-        groups[tuple(str(run.settings.get(name, "-")) for name in differing), run.remark].append(run.scores)
+        groups[tuple(str(run.settings.get(name, "-")) for name in differing), run.remark].append(run)
     columns = sorted({name for run in runs for name in run.scores}, key=lambda name: (name.startswith("test"), name))
     table = [[*differing, "runs", *columns, ""]]
     for (values, remark), group in groups.items():
-        cells = [summary([scores[name] for scores in group if name in scores], len(group)) for name in columns]
+        cells = [summary([run.scores[name] for run in group if name in run.scores], len(group)) for name in columns]
         table.append([*values, str(len(group)), *cells, remark])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    if arguments.plot:
+        plot({label_of(differing, *key): group for key, group in groups.items()}, arguments.plot)
 
 
 if __name__ == "__main__":
