@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = tempfile.TemporaryDirectory(prefix="bench-")
 EXAMPLES = ROOT / "{{cookiecutter.project_slug}}" / "tasks"
-sys.path.append(str(EXAMPLES))
+sys.path.insert(0, str(EXAMPLES))
 
 
 def new_folder() -> Path:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking whether there is a GPU spoils CUDA for forked ranks
+
 import peers
 import torch
 import torch._dynamo

@@ -1,4 +1,4 @@
-"""smoke.py of $PROJECT with only the checks in $CHECKS. Its ranks are forked, and not observed, which saves seconds."""
+"""smoke.py of $PROJECT with the checks in $CHECKS, or all. Its ranks are forked and not observed, to save seconds."""
 
 import multiprocessing
 import os
@@ -29,5 +29,7 @@ def fork_ranks(command, folder, **_):
 
 
 launching.observe = fork_ranks
-project.CHECKS = [check for check in project.CHECKS if check.__name__ in ["one_process", *os.environ["CHECKS"].split()]]
+if "CHECKS" in os.environ:
+    chosen = ["one_process", *os.environ["CHECKS"].split()]
+    project.CHECKS = [check for check in project.CHECKS if check.__name__ in chosen]
 project.main("")

@@ -25,6 +25,7 @@ EXAMPLES = ROOT / "{{cookiecutter.project_slug}}" / "tasks"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking whether there is a GPU spoils CUDA for forked processes
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["torch", "torch._dynamo", "torch_geometric", "torch.utils.tensorboard", "pandas"])
 

@@ -12,6 +12,7 @@ import pytest
 from oracle import SGD
 from processes import TASKS, assert_same_run, checkpoint, flags, log_rows, rank_envs, wait_until
 from test_corpus import SCRIPTS, check_script, name_of
+from test_editing import DIFFS, check_edit_passes_smoke, edited  # noqa: F401
 from test_generation import check_make_smoke
 from test_recipes import RECIPES, check_smoke, tiny_language_model  # noqa: F401 (a fixture)
 from test_same_bits import TASKS as NOISY_TASKS, check_adamw, check_example
@@ -112,6 +113,11 @@ def test_a_generated_project_passes_smoke_and_is_left_as_it_was(tmp_path, task):
 @pytest.mark.parametrize("name", CASES)
 def test_the_whole_smoke_command_gives_each_case_its_verdict(smoke, name):  # noqa: F811
     smoke(CASES[name], is_whole=True)
+
+
+@pytest.mark.parametrize("name", DIFFS)
+def test_an_edit_passes_the_whole_smoke_command(edited, variant, name):  # noqa: F811
+    check_edit_passes_smoke(edited, variant, name, "smoke.py")
 
 
 def test_two_smoke_runs_at_once_do_not_collide(start):

@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 SECTIONS = re.findall(r"^## (.*?)\n.*?^```diff\n(.*?)^```", (ROOT / "docs" / "editing.md").read_text(), re.S | re.M)
 DIFFS = dict(SECTIONS)
 GAN = ROOT / "docs" / "recipes" / "gan.py"
+UNOBSERVED_SMOKE = ROOT / "tests" / "chosen_checks.py"
 BASE = {**SGD, "batch_size": 12, "epochs": 2}
 ENV = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
 TASK = """
@@ -56,7 +57,7 @@ def edited(project, tmp_path):
 
         def start(ranks, task, out, script="train.py", env=None, **settings):
             words = flags(task=task, **({"out_dir": tmp_path / out} if out else {}), **settings)
-            return Job(folder / script, words, rank_envs(ranks, **ENV, **env or {}), tmp_path)
+            return Job(folder / script, words, rank_envs(ranks, PROJECT=folder, **ENV, **env or {}), tmp_path)
 
         return start
 
@@ -148,9 +149,13 @@ def test_an_edit_matches_a_plain_loop_on_one_and_three_ranks_and_resumes(edited,
 
 
 @pytest.mark.parametrize("name", DIFFS)
-def test_an_edit_passes_smoke(edited, variant, name):
+def test_an_edit_passes_smokes_checks(edited, variant, name):
+    check_edit_passes_smoke(edited, variant, name, UNOBSERVED_SMOKE)
+
+
+def check_edit_passes_smoke(edited, variant, name, script):
     task = GAN if name == "A GAN" else variant(TASK)
-    output = edited(DIFFS[name])(1, task, None, "smoke.py").wait(120).succeeded()
+    output = edited(DIFFS[name])(1, task, None, script).wait(120).succeeded()
     assert "smoke: PASSED" in output and "ok    the optimizer gets the gradient" in output
 
 
@@ -208,7 +213,7 @@ NAME_TWICE = "+def copy_to() -> None: ...\n # ---- The loop. It runs on every ra
 @pytest.mark.parametrize(
     "diff, message",
     [
-        (NO_SET_EPOCH, "no longer calls set_epoch"),
+        (NO_SET_EPOCH, "Every epoch has the same order"),
         ("+            loss_sum = loss_sum / 2\n" + BACKWARD, "gets 0.5 times the gradient"),
         (
             "+            loss_sum = loss_sum * micro.global_size / 2 / micro.size\n" + BACKWARD,
@@ -223,7 +228,8 @@ NAME_TWICE = "+def copy_to() -> None: ...\n # ---- The loop. It runs on every ra
     ids=["no set_epoch", "half the gradient", "a mean of means", "no step", "a name used twice"],
 )
 def test_smoke_fails_a_harmful_edit_and_names_it(edited, variant, diff, message):
-    output = edited(diff)(1, variant(""), None, "smoke.py").wait(120).failed()
+    script = "smoke.py" if diff == NO_SET_EPOCH else UNOBSERVED_SMOKE
+    output = edited(diff)(1, variant(""), None, script).wait(120).failed()
     assert message in output and output.count("FAIL  ") == 1, output
 
 

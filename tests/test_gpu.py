@@ -1,10 +1,14 @@
 """What only an accelerator can show. These skip without one."""
 
+import sys
+
 import pytest
 import torch
 import toy
 from oracle import SGD, plain_loop, plain_sgd, recorded_batches
-from processes import TASKS, TORCHRUN, assert_close, assert_same_run, checkpoint, command, flags, log_rows
+from processes import EXAMPLES, TASKS, TORCHRUN, assert_close, assert_same_run, checkpoint, command, flags, log_rows
+from test_pretend import confidences
+from test_recipes import RECIPES, recipe_settings, tiny_language_model  # noqa: F401
 
 COUNT = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 BASE = {**SGD, "batch_size": 12, "micro_batch_size": 4, "epochs": 2}
@@ -57,16 +61,17 @@ def test_half_precision_and_compilation_learn(torchrun, tmp_path, settings):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA's count of waits")
 def test_a_step_waits_for_the_device_once(torchrun, variant):
+    """Steps 1, 2, 4, 8 and so on also compare checksums of the weights."""
     task = variant("""
         import warnings
         warnings.simplefilter("always")
         def build_model(options, spec): return nn.Linear(4, 1)
         def step(model, batch):
             CALLS[True] += 1
-            torch.cuda.set_sync_debug_mode("warn" if 5 <= CALLS[True] < 15 else "default")
+            torch.cuda.set_sync_debug_mode("warn" if 20 <= CALLS[True] < 30 else "default")
             return {"loss": model(batch["x"]).square()}
     """)
-    output = torchrun(1, task, samples=240, micro_batch_size=12, optimizer="adamw", momentum=0)
+    output = torchrun(1, task, samples=480, micro_batch_size=12, optimizer="adamw", momentum=0)
     assert output.count("called a synchronizing") == 10
 
 
@@ -85,3 +90,35 @@ def test_synchronised_batchnorm_sees_the_whole_batch(torchrun, variant, tmp_path
     torchrun(2, task, sync_batchnorm=True, drop_last=True, micro_batch_size=6)
     torchrun(1, task, "one", drop_last=True, micro_batch_size=12)
     assert_close(weights(tmp_path / "run"), weights(tmp_path / "one"))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_learns_on_the_accelerator(start, request, tmp_path, name):
+    if name == "lora":
+        pytest.importorskip("peft")
+    (task, settings), (_, score, low, high) = recipe_settings(name, request), RECIPES[name]
+    assert "on cpu" not in start(1, task, device="auto", **settings).wait(180).succeeded()
+    assert low <= log_rows(tmp_path / "run")[-1][score] <= high
+
+
+@pytest.mark.parametrize("name", ["hetero_graph", "hetero_node", "tensor"])
+def test_an_example_trains_on_the_accelerator_and_predicts_there_as_on_the_cpu(start, tmp_path, name):
+    task = EXAMPLES / f"{name}.py"
+    assert "on cpu" not in start(1, task, device="auto", epochs=2, workers=1).wait(180).succeeded()
+    for device in ("auto", "cpu"):
+        start(1, task, None, "predict.py", [tmp_path / "run"], device=device, output=f"{device}.csv").succeeded()
+    assert_close(confidences(tmp_path / "auto.csv"), confidences(tmp_path / "cpu.csv"))
+
+
+def test_with_the_flag_a_resumed_run_on_the_accelerator_ends_in_the_same_bits(start, tmp_path):
+    settings = {**BASE, "task": "lazy_graphs", "device": "auto", "deterministic": True}
+    start(out="whole", **settings).succeeded()
+    start(**settings | {"epochs": 1}).succeeded()
+    start(**settings).succeeded()
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_smoke_passes_beside_a_real_accelerator(project):
+    assert (
+        "smoke: PASSED" in command(sys.executable, project / "smoke.py", "--task", EXAMPLES / "hetero_graph.py").stdout
+    )
