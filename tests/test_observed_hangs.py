@@ -194,6 +194,9 @@ def test_the_command_does_not_join_a_surrounding_job():
     [
         (["no-such-launcher"], "There is no command `no-such-launcher`"),
         (["true"], "started no Python"),
+        (["python", "-uI", "a.py"], "With Python's -I"),
+        (["bash", "-c", "python3 -W ignore -E a.py"], "With Python's -E"),
+        (["python", "absent.py", "-E"], "can't open file"),
         (["python", "absent.py"], "can't open file"),
         (["python", "-c", "import absent"], "No module named 'absent'"),
         (["python", "-c", "pass"], "No optimizer stepped"),
@@ -220,3 +223,24 @@ def test_one_ranks_error_is_shown_with_its_own_traceback_and_is_no_hang(tmp_path
     assert "FileNotFoundError" in done.stdout
     assert 'train.py", line 4' in done.stdout
     assert "ddp_smoke" not in done.stdout
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("is_waiting", "cpu_seconds", "seconds", "is_stalled"),
+    [(True, 0, 25, True), (True, 0, 10, False), (True, 9, 25, False), (False, 0, 25, False)],
+)
+def test_a_stall_before_training_ends_the_run_only_if_every_rank_waits(
+    run_of, is_waiting, cpu_seconds, seconds, is_stalled
+):
+    waits = {"kind": "position", "at": BARRIER, "is_waiting": True, "cpu_seconds": 0}
+    run = run_of([waits, waits], [waits, waits | {"is_waiting": is_waiting, "cpu_seconds": cpu_seconds}])
+    for process in run.ranks:
+        process.events[-1].time += seconds
+    assert outcome.all_wait(run) == is_stalled
+    assert ("train.py:12" in outcome.why_it_could_not_run(run, None)) == is_stalled
+
+
+def test_a_module_with_a_trackers_name_but_not_its_classes_can_be_imported(tmp_path):
+    (tmp_path / "neptune.py").touch()
+    assert "No optimizer stepped" in examine("--", "python", "-c", "import neptune", cwd=tmp_path).stdout

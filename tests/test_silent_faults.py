@@ -34,9 +34,12 @@ def found(*ranks, verdict="FAIL"):
     return " ".join(finding.text for finding in findings if finding.verdict == verdict)
 
 
-def backward(inputs, loss=None):
+def backward(inputs, loss=None, is_random=False):
     how = {"has_grad": True, "is_training": True, "syncs": True, "bypasses": False, "drawn": None, "generators": []}
-    return [event("forward", inputs=[inputs], **how), event("backward", loss=loss or inputs, is_zero=False)]
+    return [
+        event("forward", inputs=[inputs], is_random=is_random, **how),
+        event("backward", loss=loss or inputs, is_zero=False),
+    ]
 
 
 def steps(weights, gradient=1, rate="0.1", optimizer=0, **parameter):
@@ -61,6 +64,42 @@ def test_a_repeated_order_fails_only_in_shuffled_training_over_several_epochs():
     assert not found(epoch(0, [1, 2], shuffle=False) + epoch(1, [1, 2], shuffle=False))
     assert not found(epoch(0, [1, 2], is_training=False) + epoch(1, [1, 2], is_training=False))
     assert "one epoch" in found(epoch(0, [1, 2]), verdict="skip")
+
+
+def test_a_look_at_one_batch_before_the_loop_is_not_an_epoch():
+    look = epoch(0, [1])[:2]
+    assert "one epoch" in found(look + epoch(1, [1, 2]), verdict="skip")
+
+
+@pytest.mark.parametrize(
+    ("is_random", "line", "verdict"),
+    [(True, "DDP(net, device_ids=[rank])", "FAIL"), (False, "", "note"), (True, "out.chunk(2)[rank]", "note")],
+)
+def test_one_batch_with_different_losses_fails_only_if_dropout_explains_them(is_random, line, verdict, tmp_path):
+    (tmp_path / "script.py").write_text(line)
+
+    def rank(number):
+        seen = epoch(0, [1, 2], rank=number) + steps([1, 2])
+        for each in seen:
+            vars(each).update(at=f"{tmp_path}/script.py:1", is_random=is_random, loss=number, is_stream=False)
+        return seen
+
+    assert "Ranks 0 and 1" in found(rank(0), rank(1), verdict=verdict)
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict"),
+    [
+        ("for value in net.state_dict().values():\n    dist.all_reduce(value)", "note"),
+        ("if step % 5000 == 0:\n    average_weights(net)", "note"),
+        ("for value in net.parameters():\n    dist.all_reduce(value.grad)", "FAIL"),
+    ],
+)
+def test_drift_is_only_a_note_if_the_code_may_average_the_weights_later(code, verdict, tmp_path):
+    (tmp_path / "script.py").write_text(code)
+    first, second = steps([1, 2, 3], ddp=None), steps([1, 7, 8], gradient=2, ddp=None)
+    first[-1].at = f"{tmp_path}/script.py:1"
+    assert "drift apart" in found(first, second, verdict=verdict)
 
 
 def test_set_epoch_on_one_rank_only_fails():

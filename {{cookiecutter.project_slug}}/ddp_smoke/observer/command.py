@@ -28,6 +28,7 @@ ASKS_FOR_GPUS = re.compile(
     r"--(?:nproc[-_]per[-_]node|nproc|nprocs|num[-_]processes|num[-_]gpus|n_?gpus?|gpus|(?:trainer\.)?devices|world[-_]size)"
     r"[= ](\d+)(?!\S)"
 )
+ISOLATES_PYTHON = re.compile(r"\bpython[\d.]*(?: -[WX] ?\S+| -[bBdOPqRsuv]+)* (-[bBdOPqRsuv]*[IES])")
 OF_A_LAUNCHER = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)$|ROLE_NAME$|TORCHELASTIC_|PET_|SLURM_|OMPI_COMM_WORLD_|PMIX?_"
 )
@@ -87,6 +88,8 @@ def follow(run: Run, process: subprocess.Popen[bytes], shortens: bool) -> int | 
         if status is not None or (is_decided and was_decided):
             return status
         was_decided = is_decided
+        if shortens and not is_decided and outcome.all_wait(run):
+            return None
         if shortens and not is_decided and outcome.has_seen_enough(run):
             for each in outcome.trainers(run):
                 each.events.append(Event(kind="enough", time=time.time(), at=""))
@@ -115,6 +118,10 @@ def observe(
     """Epochs get about `batches` batches, or all for 0. Unless it `shortens`, the command runs to its end."""
     if not shutil.which(command[0]):
         return Report([], f"There is no command `{command[0]}`. Give the whole command, as in `python train.py`.")
+    if found := ISOLATES_PYTHON.search(" ".join(command)):
+        return Report(
+            [], f"With Python's -{found[1][-1]}, smoke cannot observe it or protect your files. Leave it out."
+        )
     batches = batches if shortens else 0
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="smoke-") as name:
         run = Run(command, gpus or gpus_asked_for(command), Path(name))

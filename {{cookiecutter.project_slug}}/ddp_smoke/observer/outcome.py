@@ -6,6 +6,7 @@ import itertools
 import re
 import time
 
+from ddp_smoke.observer.checks.joining import is_last
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding, shown
 
@@ -13,6 +14,7 @@ EPOCHS, STEPS = 3, 200  # either is enough
 SECONDS_TO_END_BY_ITSELF = 5
 SECONDS_OF_TRAINING = {30: 3, 45: 1, 180: 0}  # after so many seconds, so many steps are enough
 SECONDS_OF_SILENCE = 20
+IDLE_CPU_SHARE = 0.05
 FROM_SHORT_EPOCHS = re.compile("ZeroDivisionError|StopIteration|IndexError|AssertionError|ValueError|UnboundLocalError")
 FROM_ANOTHER_PROCESS = re.compile(
     "ChildFailedError|ProcessRaisedException|ProcessExitedException|(closed|reset) by peer"
@@ -74,6 +76,27 @@ def stood_still(run: Run) -> bool:
     return len(last) == 2 and last[1] - last[0] > SECONDS_OF_SILENCE
 
 
+def has_long_waited(process: Process) -> bool:
+    """For other ranks, without computing or doing anything else."""
+    waits = list(itertools.takewhile(lambda event: getattr(event, "is_waiting", False), reversed(process.events)))
+    earlier = next((event for event in waits if waits[0].time - event.time > SECONDS_OF_SILENCE), None)
+    if not earlier:
+        return False
+    return waits[0].cpu_seconds - earlier.cpu_seconds < IDLE_CPU_SHARE * SECONDS_OF_SILENCE
+
+
+def all_wait(run: Run) -> bool:
+    """A process that still loads its data, or sleeps, may yet come."""
+    processes = [
+        each
+        for each in run.processes.values()
+        if each.of("joining", "position")
+        and each.events[-1].kind != "ended"
+        and (each.of("joining") or not is_last(each, "waits_for_children", "waited_for_children"))
+    ]
+    return bool(processes) and all(map(has_long_waited, processes))
+
+
 def positions(run: Run) -> tuple[str, ...]:
     """The lines at which the ranks were last seen, or before there are any, the newest process."""
     processes = run.ranks or [run.processes[pid] for pid in sorted(run.processes)[::-1]]
@@ -89,6 +112,13 @@ def why_it_could_not_run(run: Run, status: int | None) -> str:
             return f"The script stopped with an error, here on the CPU:\n\n{error.traceback}"
         output = (run.folder / "output").read_text(errors="replace").splitlines()
         return "\n".join([f"The command ended with status {status}. Its last output:\n", *output[-60:]])
+    return why_it_did_not_train(run)
+
+
+def why_it_did_not_train(run: Run) -> str:
+    if all_wait(run):
+        text = f"Every rank waited for the others for {SECONDS_OF_SILENCE} s, and none computed. It seems to hang at:"
+        return "\n    ".join([text, *map(shown, positions(run))])
     if not run.of("step"):
         return "No optimizer stepped, so the training was not examined. Give the command that trains."
     if stood_still(run):

@@ -94,3 +94,8 @@ def arguments_at(place: str, function: str) -> list[str]:
     """The first two of its call."""
     found = re.search(rf"\b{function}\(([\w.]+), ([\w.]+)[,)]", code_at(place))
     return list(found.groups()) if found else []
+
+
+def files_of(places: list[str]) -> list[str]:
+    """The text of each file that holds one of the lines."""
+    return ["".join(linecache.getlines(path)) for path in {place.rpartition(":")[0] for place in places}]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
@@ -11,9 +12,15 @@ from ddp_smoke.observer.checks.datasets import relation_of, samples_of
 from ddp_smoke.observer.checks.epochs import Epoch, agree, dataset_name, name_in, paired, training_epochs
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding
-from ddp_smoke.observer.source import text_at
+from ddp_smoke.observer.source import files_of, text_at
 
 SEEDING = {"torch": "torch.manual_seed(seed)", "numpy": "np.random.seed(seed)", "random": "random.seed(seed)"}
+TAKES_ITS_PART = re.compile(r"[\w)]\[[^]\n'\"]*rank|\.narrow\(.*rank")  # as in x.chunk(n)[rank]
+
+
+def may_split_batches(process: Process) -> bool:
+    code = files_of([event.at for event in process.of("forward", "backward")])
+    return any(map(TAKES_ITS_PART.search, code))
 
 
 def passes_of(process: Process) -> list[tuple[Event, Event]]:
@@ -49,7 +56,7 @@ def whole_dataset_on_each_rank(run: Run) -> Finding | None:
     at, fix = (own.start.loader_at,), sampler_fix(own.start)
     if agree([batch.indices for batch in own.batches], [batch.indices for batch in other.batches]):
         text = "The ranks train on the same batches, apart from their augmentation.\nMore GPUs give no more samples."
-        return Finding("FAIL", text, at, fix)
+        return Finding("note" if may_split_batches(first) else "FAIL", text, at, fix)
     text = (
         "Each rank goes through the whole dataset, since the loader has no DistributedSampler.\n"
         f"An epoch is {len(run.ranks)} passes over the data, and more GPUs do not make it shorter."
@@ -66,7 +73,10 @@ def same_batches(first: Process, second: Process) -> Finding | None:
     batches, others = ([b.digest for e in training_epochs(rank) for b in e.batches] for rank in (first, second))
     has_same_losses = agree([backward.loss for _, backward in own], [backward.loss for _, backward in other])
     changes = len({str(forward.inputs) for forward, _ in own}) > 1
-    if not (changes and are_replicas(first, second) and (has_same_losses or agree(batches, others))):
+    # Dropout gives the same batch different losses, but so does a model that takes its own part of the batch.
+    differs_by_chance = agree(batches, others) and any(forward.is_random for forward, _ in own)
+    is_same_work = has_same_losses or (differs_by_chance and not may_split_batches(first))
+    if not (changes and are_replicas(first, second) and is_same_work):
         text = (
             f"Ranks {first.rank} and {second.rank} give the model the same input in every step, as with a full-batch "
             "graph.\nUnless each computes another part of the loss or of the model, more GPUs make nothing faster."

@@ -29,8 +29,10 @@ def epochs_of(process: Process) -> list[Epoch]:
     epochs = {event.number: Epoch(event) for event in process.of("epoch")}
     waiting: list[Epoch] = []  # one for each batch that may yet be trained on
     has_run = False
-    for event in process.of("batch", "forward", "backward"):
-        if event.kind == "batch" and event.epoch in epochs:
+    for event in process.of("epoch", "batch", "forward", "backward"):
+        if event.kind == "epoch":  # next(iter(loader)) before the loop is only a look at a batch
+            waiting = [epoch for epoch in waiting if epoch.start.dataset != event.dataset or epoch.trained]
+        elif event.kind == "batch" and event.epoch in epochs:
             epoch = epochs[event.epoch]
             epoch.batches.append(event)
             waiting = [epoch] if has_run else [*waiting, epoch]
@@ -118,8 +120,9 @@ def check_validation(run: Run) -> Iterator[Finding]:
                 f"The validation sampler repeats {extra} of the {start.size} samples, to give the ranks equal parts.\n"
                 "Those count twice, so the score changes with the number of GPUs."
             )
+            dataset = name_in(sampler["at"], r"Sampler\((?:dataset=)?([\w.]+)[,)]", dataset_name(start))
             fix = (
-                f"sampler=range(dist.get_rank(), len({dataset_name(start)}), dist.get_world_size())"
+                f"sampler=range(dist.get_rank(), len({dataset}), dist.get_world_size())"
                 "  # in the DataLoader\n"
                 "# The parts are then unequal: call model.module, and all-reduce sums and counts after the loop."
             )

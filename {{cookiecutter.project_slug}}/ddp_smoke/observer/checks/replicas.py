@@ -11,9 +11,13 @@ from typing import Any
 from ddp_smoke.observer.checks.epochs import name_in
 from ddp_smoke.observer.events import Event, Process, Run
 from ddp_smoke.observer.findings import Finding
-from ddp_smoke.observer.source import text_at
+from ddp_smoke.observer.source import files_of, text_at
 
-AVERAGES_WEIGHTS = re.compile(r"all_reduce\((p|param|parameter|w|weight)\b(?!\.grad)|average_parameters|LocalSGD")
+AVERAGES_WEIGHTS = re.compile(
+    r"all_reduce\((p|param|parameter|w|weight)\b(?!\.grad)"
+    r"|\b(\w+) in .*\b(parameters|named_parameters|state_dict)\(.*(\n.*){1,5}all_reduce\(\2\b(?!\.grad)"
+    r"|(?i:(average|avg|sync)_?(param|weight|model)|local_?sgd|fed_?avg|parameters_to_vector)"
+)
 
 
 @dataclass
@@ -170,7 +174,11 @@ def drift(process: Process, pairs: list[tuple[Parameter, Parameter]]) -> Finding
         fix = "for tensor in model.state_dict().values():  # after making, loading or changing the weights\n"
         return Finding("FAIL", text, (own.ddp or own.optimizer.at,), fix + "    torch.distributed.broadcast(tensor, 0)")
     cause, at, fix = unsynchronised(process, own) if own.ddp else unwrapped(process, own)
-    return Finding("FAIL" if is_surely_a_fault(process, own) else "note", text + cause, at, fix)
+    if is_surely_a_fault(process, own):
+        return Finding("FAIL", text + cause, at, fix)
+    return Finding(
+        "note", f"{text}{cause}\nThat is right if you average them later, or if they should differ.", at, fix
+    )
 
 
 def is_surely_a_fault(process: Process, own: Parameter) -> bool:
@@ -179,7 +187,7 @@ def is_surely_a_fault(process: Process, own: Parameter) -> bool:
     names = " ".join(event.name for event in process.events[start:] if event.kind == "collective")
     is_split = not own.ddp and re.search("all_gather(?!_object)|all_to_all|scatter|send|recv", names)
     is_trained_alone = not own.name and not any(row["ddp"] for row in own.optimizer.parameters)  # such as an input
-    code = "".join(linecache.getlines(own.steps[0].at.rpartition(":")[0]))
+    code = "".join(files_of([event.at for event in process.of("joined", "optimizer", "step", "collective")]))
     return not (is_split or is_trained_alone or AVERAGES_WEIGHTS.search(code))
 
 

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_smoke.observer import events
 from ddp_smoke.observer.inside import gpus
+from ddp_smoke.observer.inside.lifetime import report_position
 from ddp_smoke.observer.inside.loopback import keep_gloo_here
 from ddp_smoke.observer.inside.patching import after_import, wrap
 
@@ -51,6 +52,7 @@ def join(old: Any, *arguments: Any, **keywords: Any) -> None:
     given = by_name(old, arguments, keywords)
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     settings = on_gloo(given)
+    report_position(os.getpid())
     events.record(
         "joining",
         **meeting(given),

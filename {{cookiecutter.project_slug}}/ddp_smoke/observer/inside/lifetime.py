@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import functools
+import os
+import re
 import sys
 import threading
 import time
@@ -16,12 +19,13 @@ from ddp_smoke.observer.inside.patching import after_import, wrap
 
 OBSERVER = str(Path(__file__).parent.parent)
 SECONDS_BETWEEN_REPORTS = 5
+WAITS_FOR_RANKS = re.compile(r"/torch/(distributed/|nn/parallel/distributed)")
 
 
 def install() -> None:
     record("started")
     atexit.register(record, "ended")
-    after_import("torch", lambda _: report_position())
+    after_import("torch", lambda _: report_position(os.getpid()))
     after_import("multiprocessing.process", watch_children)
     after_import("torch.multiprocessing.spawn", watch_spawn)
 
@@ -65,11 +69,18 @@ def watch_spawn(module: Any) -> None:
         start(lambda *own: watched(function, *own), *arguments)
 
 
-def report_position() -> None:
+@functools.cache
+def report_position(pid: int) -> None:
+    """Once for each process. A forked one does not inherit the thread."""
+
     def report() -> None:
         while True:
             time.sleep(SECONDS_BETWEEN_REPORTS)
-            lines = user_lines(sys._current_frames().get(threading.main_thread().ident or 0))
-            record("position", at=next(iter(lines), ""))
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+            innermost = next((file for file in files if not file.startswith(OBSERVER)), "")
+            is_waiting = bool(WAITS_FOR_RANKS.search(innermost))
+            at = next(iter(user_lines(frame)), "")
+            record("position", at=at, is_waiting=is_waiting, cpu_seconds=time.process_time())
 
     threading.Thread(target=report, name="smoke", daemon=True).start()

@@ -35,7 +35,7 @@ def force(functions: list[tuple[str, dict[str, Any]]], module: Any) -> None:
     for name, forced in functions:
         *parents, last = name.split(".")
         owner = functools.reduce(lambda each, part: getattr(each, part, None), parents, module)
-        if hasattr(owner, last):
+        if owner is not None and hasattr(owner, last):
             wrap(owner, last)(functools.partial(call_with, forced))
 
 

@@ -97,12 +97,13 @@ def call_model(old: Any, model: nn.Module, arguments: Any, keywords: Any) -> Any
         states = generator_states()
         call["generators"] = [name for name, state in now.states.items() if states[name] != state]
         call["drawn"] = drawn_since_batch() if len(now.lines) == 1 else None
-    now.call = call
+    now.call, state = call, call and torch_generator_state()
     try:
         output = call_module(old, model, *arguments, **keywords)
     finally:
         now.call = None
     if call:
+        call["is_random"] = state != torch_generator_state()
         is_one_column = type(output) is torch.Tensor and not output.is_nested and output.shape[1:2] == (1,)
         record("forward", has_grad=line[1], is_training=model.training, is_one_column=is_one_column, **call)
     return output
