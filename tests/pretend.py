@@ -181,7 +181,7 @@ def install():
 if __name__ == "__main__":
     install()
     if "WAITS" in os.environ:
-        atexit.register(lambda: print("waits:", json.dumps(WAITS), flush=True))
+        atexit.register(lambda: os.write(1, f"waits: {json.dumps(WAITS)}\n".encode()))  # in one piece
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -285,11 +285,14 @@ def test_on_one_machine_nothing_listens_beyond_loopback(start, variant, tmp_path
 def test_gloos_threads_are_gone_before_python_exits(project, tmp_path):
     """One that outlives main() can ask for the interpreter lock during shutdown, which aborts the process."""
     (tmp_path / "threads.py").write_text(f"""
-import glob, sys
+import contextlib, glob, sys
 sys.path.insert(0, {str(project)!r})
 import train
 train.main(["--epochs", "1", "--device", "cpu"])
-print("threads:", [open(name).read() for name in glob.glob("/proc/self/task/*/comm")])
+print("threads:")
+for name in glob.glob("/proc/self/task/*/comm"):
+    with contextlib.suppress(OSError):  # it has just ended
+        print(open(name).read())
 """)
     output = command(*TORCHRUN, "--nproc-per-node=1", "threads.py", cwd=tmp_path).stdout
     assert "over gloo" in output and "gloo" not in output.split("threads:")[1]
