@@ -11,12 +11,8 @@
 ended=no
 trap 'ended=yes' TERM
 
-# Without ddp_extras/, train.py must be told where the ranks meet, and which folder to find after a requeue.
-if [ ! -d ddp_extras ]; then
-    [ "$SLURM_JOB_NUM_NODES" = 1 ] && first=127.0.0.1 || first=$(scontrol show hostnames | head -1)
-    export MASTER_ADDR=${MASTER_ADDR:-$first} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-    grep -qs '^out.dir:' config.yaml || set -- --out-dir "runs/slurm-$SLURM_JOB_ID" "$@"
-fi
+# Without ddp_extras/, train.py finds its folder after a requeue only if it is named.
+[ -d ddp_extras ] || grep -qs '^out.dir:' config.yaml || set -- --out-dir "runs/slurm-$SLURM_JOB_ID" "$@"
 
 python=python3
 [ -x .venv/bin/python ] && python=.venv/bin/python

@@ -1,9 +1,8 @@
 """Train a model with DistributedDataParallel (DDP). Any number of processes computes one process's gradient.
+This file is the whole trainer. Its `distributed`, `warm_up` and `GraphCollate` also work in a loop of your own.
 
     python train.py                                      one process, on a GPU if there is one
     torchrun --standalone --nproc-per-node 2 train.py    two; it also runs on several nodes, and under srun or mpirun
-
-This file is the whole trainer. Its `distributed`, `warm_up` and `GraphCollate` also work in a loop of your own.
 """
 
 from __future__ import annotations
@@ -859,8 +858,7 @@ class Run:
         if name.startswith("val/") and not any(key.startswith("val") for key in row):
             return True  # with nothing to validate on, the latest weights are the best
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
-            how = "resume with --accept-changes" if HAS_EXTRAS else "pass a new --out-dir"
-            advice = f"Fix that, or choose one of {[key for key in row if '/' in key]}; {how}."
+            advice = f"Fix that, or choose one of {[x for x in row if '/' in x]}; then start anew, or --accept-changes."
             raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so no weights are the best. {advice}")
         for plateau in (part for part in self.parts.values() if isinstance(part, ReduceLROnPlateau)):
             name_for_mode = {"min": "val/loss", "max": "val/accuracy"} | {self.config.best_mode: name}
@@ -972,10 +970,15 @@ def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:  # rank,
     if is_shell or env.get(LAUNCHERS[name], "1" if name not in env else "") == "1":
         return 0, 1, "127.0.0.1", 0
     rank, size = int(env[name]), int(env[LAUNCHERS[name]])
-    if name != "RANK" and HAS_EXTRAS:  # MPI and srun name no meeting place
-        env = {**extras.meeting_place(env, name, size), **env}
-    if not env.get("MASTER_ADDR") or "MASTER_PORT" not in env or not 0 <= rank < size:
-        raise UserError(f"Rank {rank} of {size} cannot start. Set MASTER_ADDR and MASTER_PORT, and count ranks from 0.")
+    if name != "RANK":  # MPI and srun name no meeting place, so derive one that all ranks agree on
+        nodes = env.get("SLURM_STEP_NODELIST", "") if env.get("SLURM_STEP_NUM_TASKS") == str(size) else ""
+        first = re.sub(r"\[(\d+).*?\]", r"\1", nodes).split(",")[0]
+        is_local = str(size) in map(env.get, ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]) or first == nodes != ""
+        step = None if "OMPI" in name else env.get("SLURM_STEP_ID")  # of mpirun's ranks, only remote ones have it
+        port = 20000 + seed_for(env.get("SLURM_JOB_ID"), step, env.get("PMIX_NAMESPACE")) % 10000
+        env = {"MASTER_ADDR": "localhost" if is_local else first, "MASTER_PORT": str(port), **env}
+    if not env.get("MASTER_ADDR") or not 0 <= rank < size:
+        raise UserError(f"Rank {rank} of {size} cannot start. Set MASTER_ADDR to rank 0's host, and count from rank 0.")
     return rank, size, re.sub("^localhost$", "127.0.0.1", env["MASTER_ADDR"]), int(env["MASTER_PORT"])
 
 
@@ -1114,12 +1117,11 @@ def read_settings(argv: Sequence[str], stored: Row | None = None) -> tuple[Any, 
     flags = vars(parser.parse_known_args(argv)[0])  # for now, only to find these two files:
     texts: Row = {x.stem: x for x in map(Path(__file__).with_name, ("task.py", "config.yaml")) if x.exists()}
     source = None if stored else convert("config", (texts | flags).get("config"), Path | None)
-    if HAS_EXTRAS:
-        extras.check_files(source, flags)
-    # Values stay text, to be converted as flags are. YAML itself reads 1e-3 as text, 010 as 8 and no as false.
-    in_file = yaml.load(source.read_bytes() if source else "", yaml.BaseLoader) or {}
-    texts |= {name.replace("-", "_"): text for name, text in (stored or in_file).items()} | {"config": source}
-    task = load_task(convert("task", (texts | flags).get("task"), Path | None))
+    with extras.checking_files(source, flags) if HAS_EXTRAS else nullcontext():
+        # Values stay text, to be converted as flags are. YAML itself reads 1e-3 as text, 010 as 8 and no as false.
+        in_file = yaml.load(source.read_bytes() if source else "", yaml.BaseLoader) or {}
+        texts |= {name.replace("-", "_"): text for name, text in (stored or in_file).items()} | {"config": source}
+        task = load_task(convert("task", (texts | flags).get("task"), Path | None))
     add_flags(parser, extras.checked_options(task.Options, Config, texts, argv) if HAS_EXTRAS else task.Options)
     parser.add_argument("-h", "--help", action="help")
     given, unknown = parser.parse_known_args(argv)
@@ -1179,8 +1181,7 @@ def load_task(path: Path | None) -> SimpleNamespace:
         sys.path.insert(0, str(path.parent))  # for the files beside it, and for loader workers that import it anew
         spec: Any = importlib.util.spec_from_file_location(path.stem, path)
         module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-        with extras.naming_argparse() if HAS_EXTRAS else nullcontext():
-            spec.loader.exec_module(module)
+        spec.loader.exec_module(module)
     task: Row = {name: getattr(module, name) if callable(getattr(module, name, 0)) else None for name in TASK_FUNCTIONS}
     for name in ("step", "batch_loss", "metrics", "predict"):
         if task[name] and "context" not in inspect.signature(task[name]).parameters:

@@ -6,9 +6,8 @@ from ddp_extras.advice import explain_error
 from ddp_extras.changes import fit_checkpoint
 from ddp_extras.checkpoints import read_checkpoint
 from ddp_extras.exact_sums import ExactSums
-from ddp_extras.launchers import meeting_place
 from ddp_extras.lifeline import Lifeline
 from ddp_extras.schedules import other_schedulers
 from ddp_extras.settings import RareSettings
-from ddp_extras.settings_checks import check_files, checked_options
-from ddp_extras.task_checks import check_task, naming_argparse
+from ddp_extras.settings_checks import checked_options
+from ddp_extras.task_checks import check_task, checking_files

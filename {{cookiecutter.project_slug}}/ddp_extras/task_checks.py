@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ddp_extras import UserError
 from ddp_extras.gathering import map_tensors
 from ddp_extras.notices import settings_notice, task_notices
-from ddp_extras.settings_checks import check_settings
+from ddp_extras.settings_checks import check_files, check_settings
 
 PARAMETERS = {
     "load_data": "options",
@@ -74,8 +75,9 @@ def check_task(task: Any, config: Any, options: Any) -> None:
 
 
 @contextmanager
-def naming_argparse() -> Iterator[None]:
-    """Around the task's import, where a script's own parser would refuse our flags in our name."""
+def checking_files(source: Path | None, flags: dict[str, Any]) -> Iterator[None]:
+    """Around reading the settings and the task, where a script's own parser would refuse our flags in our name."""
+    check_files(source, flags)
     try:
         yield
     except SystemExit as stop:
