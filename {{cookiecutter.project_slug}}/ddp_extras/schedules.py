@@ -82,8 +82,9 @@ def check_pace(scheduler: LRScheduler, epochs: int, total_steps: int) -> None:
     peak = 0.0
     for step, rate in enumerate(trial_rates(scheduler, min(total_steps // 3, LONGEST_TRIAL))):
         peak = max(peak, rate)
-        lowest_share = 0.101 if step <= epochs else 0 if has_cycles else 0.0101
-        if rate < lowest_share * peak:
+        fell_as_by_epochs = step <= epochs and rate < 0.101 * peak
+        has_collapsed = not has_cycles and rate < 0.0101 * peak
+        if fell_as_by_epochs or has_collapsed:
             raise UserError(
                 f"The task's scheduler would lower the learning rate from {peak:.3g} to {rate:.3g} by step {step} of "
                 f"{total_steps}. If it counts epochs, pass --scheduler-every epoch. If not, --scheduler-every step."
