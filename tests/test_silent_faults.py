@@ -19,6 +19,7 @@ from ddp_smoke.observer import events
 from ddp_smoke.observer.checks import results
 from ddp_smoke.observer.checks.datasets import relation_of
 from ddp_smoke.observer.inside import datasets
+from ddp_smoke.observer.inside.batches import describe_shuffler
 from ddp_smoke.observer.inside.digests import digest
 
 clock = count()
@@ -52,6 +53,7 @@ def steps(weights, gradient=1, rate="0.1", optimizer=0, **parameter):
 def epoch(number, batches, is_training=True, **sampler):
     sampler = {"shuffle": True, "seed": 0, "epoch": 0, "rank": 0, "num_replicas": 2, "length": 5} | sampler
     loader = {"loader_at": "script.py:1", "dataset": 1, "size": 10, "is_split": True, "is_plain": False}
+    loader["shuffler"] = sampler | {"name": "DistributedSampler", "makes_batches": False}
     seen = [event("epoch", number=number, sampler=sampler | {"at": "", "is_stock": True}, **loader)]
     for batch in batches:
         seen += [event("batch", epoch=number, indices=batch, digest=batch), *backward(batch)[: 1 + is_training]]
@@ -64,6 +66,23 @@ def test_a_repeated_order_fails_only_in_shuffled_training_over_several_epochs():
     assert not found(epoch(0, [1, 2], shuffle=False) + epoch(1, [1, 2], shuffle=False))
     assert not found(epoch(0, [1, 2], is_training=False) + epoch(1, [1, 2], is_training=False))
     assert "one epoch" in found(epoch(0, [1, 2]), verdict="skip")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "second", "verdict", "words"),
+    [
+        ({"shuffle": True, "epoch": 0}, [1, 2], "FAIL", "the Repeats stayed at epoch 0"),
+        ({"shuffle": True, "epoch": 0}, [1, 3], "ok", "new order"),
+        ({"epoch": 0}, [1, 2], "skip", "the Repeats kept its order"),
+        ({"shuffle": True}, [1, 2], "skip", "the Repeats kept its order"),
+    ],
+)
+def test_any_sampler_with_set_epoch_is_checked(attributes, second, verdict, words):
+    sampler = type("Repeats", (), {"set_epoch": None, **attributes})()
+    seen = epoch(0, [1, 2]) + epoch(1, second)
+    for each in seen:
+        vars(each).update(sampler=None, shuffler=describe_shuffler(torch.utils.data.DataLoader([], sampler=sampler)))
+    assert words in found(seen, verdict=verdict)
 
 
 def test_a_look_at_one_batch_before_the_loop_is_not_an_epoch():

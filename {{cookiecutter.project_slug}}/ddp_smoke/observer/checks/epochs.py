@@ -81,27 +81,33 @@ def dataset_name(start: Event) -> str:
 def check_order(run: Run) -> Iterator[Finding]:
     by_dataset: dict[int, list[Epoch]] = {}
     for epoch in training_epochs(run.ranks[0]):
-        if epoch.start.sampler and epoch.start.sampler["shuffle"]:
+        if epoch.start.shuffler and epoch.start.shuffler["shuffle"] is not False:
             by_dataset.setdefault(epoch.start.dataset, []).append(epoch)
     for epochs in by_dataset.values():
-        settings = {(epoch.start.sampler["seed"], epoch.start.sampler["epoch"]) for epoch in epochs}
-        orders = {epoch.batches[0].indices for epoch in epochs}
+        start, shuffler = epochs[0].start, epochs[0].start.shuffler
+        orders = [[batch.indices for batch in epoch.batches] for epoch in epochs]
+        is_unchanged = all(epoch.start.shuffler == shuffler for epoch in epochs)
         if len(epochs) == 1:
             yield Finding("skip", "set_epoch was not checked, since only one epoch was seen.")
-        elif len(orders) > 1:
+        elif not all(agree(orders[0], order) for order in orders):
             yield Finding("ok", "Each epoch has a new order.")
-        elif len(settings) == 1:
-            yield same_order(epochs[0].start, len(epochs))
+        elif is_unchanged and shuffler["shuffle"] == 1 and shuffler["epoch"] is not None:
+            yield same_order(start, len(epochs))
+        elif not start.sampler:
+            text = f"set_epoch was not checked: the {shuffler['name']} kept its order, but it may be meant to."
+            yield Finding("skip", text)
 
 
 def same_order(start: Event, count: int) -> Finding:
     text = (
-        f"Every epoch has the same order: the DistributedSampler stayed at epoch {start.sampler['epoch']} for {count} "
-        "epochs.\nEach rank trains on the same batches again and again, which lowers the final accuracy."
+        f"Every epoch has the same order: the {start.shuffler['name']} stayed at epoch {start.shuffler['epoch']} "
+        f"for {count} epochs.\n"
+        "Each rank trains on the same batches again and again, which lowers the final accuracy."
     )
     loop = loop_at(start.at)
     loader = ast.unparse(loader_of(loop)) if loop else name_in(start.at, r"iter\(([\w.]+)\)", "loader")
     sampler = "batch_sampler.sampler" if "batch_sampler=" in text_at(start.loader_at) else "sampler"
+    sampler = "batch_sampler" if start.shuffler["makes_batches"] else sampler
     outer = [node for node in statements_around(start.at) if isinstance(node, ast.For) and node is not loop]
     epoch = ast.unparse(outer[0].target) if outer else f"{loader}.{sampler}.epoch + 1"
     fix = f"{loader}.{sampler}.set_epoch({epoch})  # in each epoch, before the loop over the batches"

@@ -76,6 +76,16 @@ def describe_sampler(loader: Any) -> dict[str, Any]:
     return {"sampler": None, "is_split": is_split, "is_plain": is_plain}
 
 
+def describe_shuffler(loader: Any) -> dict[str, Any] | None:
+    """The sampler whose order depends on set_epoch. Accelerate calls that itself on its own samplers."""
+    samplers = [each for each in samplers_of(loader) if not type(each).__module__.startswith("accelerate.")]
+    for each in reversed(samplers):
+        if hasattr(each, "set_epoch"):
+            facts = {name: getattr(each, name, None) for name in ("shuffle", "seed", "epoch")}
+            return facts | {"name": type(each).__name__, "makes_batches": each is loader.batch_sampler}
+    return None
+
+
 def start_epoch(old: Any, loader: Any) -> Any:
     """`length` is None for a stream, whose len() would change what the loader warns of."""
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
@@ -92,6 +102,7 @@ def start_epoch(old: Any, loader: Any) -> Any:
         is_stream=is_stream,
         workers=loader.num_workers,
         seeds_workers=bool(loader.generator or loader.worker_init_fn),
+        shuffler=describe_shuffler(loader),
         **describe_sampler(loader),
     )
     if size and loader.batch_sampler is not None:
