@@ -6,6 +6,7 @@ Two threads run beside the main one: `listen` talks to the store, and may block 
 from __future__ import annotations
 
 import faulthandler
+import gc
 import math
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ from ddp_extras.advice import PEER_LOST
 from ddp_extras.roll_call import Member, call_roll, gloo_interface, reach_store
 
 TICK = 0.2  # seconds
+READING_FRAMES = threading.Lock()
 FOREVER = timedelta(days=7)
 SILENT_TIMEOUTS = 10  # allowed to a rank that may only be in a long call into C, which starves its threads
 
@@ -211,9 +213,18 @@ def lift_torch_timeout() -> None:
         dist.distributed_c10d._set_pg_timeout(FOREVER)
 
 
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage within this call."""
+    with READING_FRAMES, ExitStack() as restore:
+        if gc.isenabled():
+            gc.disable()
+            restore.callback(gc.enable)
+        return sys._current_frames()
+
+
 def stack_of(thread: int) -> list[FrameType]:
     """Innermost first."""
-    top = sys._current_frames().get(thread)
+    top = current_frames().get(thread)
     return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
 
@@ -223,7 +234,7 @@ def is_in(stack: list[FrameType], *files: str) -> bool:
 
 def is_compiling_or_debugging() -> bool:
     files = ("convert_frame.py", "compile_fx.py", "bdb.py")
-    return any(is_in(stack_of(thread), *files) for thread in sys._current_frames())
+    return any(is_in(stack_of(thread), *files) for thread in current_frames())
 
 
 def process_state(pid: int) -> str:
@@ -248,11 +259,14 @@ def end_worker_with_its_rank() -> None:
             time.sleep(1)
         os._exit(1)
 
-    if is_in(stack_of(threading.get_ident()), "dataloader.py"):
+    if is_in([frame for frame, _ in traceback.walk_stack(sys._getframe())], "dataloader.py"):
         threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
 
 
 os.register_at_fork(after_in_child=end_worker_with_its_rank)
+os.register_at_fork(  # or a child could start with garbage collection off
+    before=READING_FRAMES.acquire, after_in_parent=READING_FRAMES.release, after_in_child=READING_FRAMES.release
+)
 
 
 def complain(message: str) -> None:
