@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import socket
 import sys
 import tempfile
@@ -39,9 +40,11 @@ def project() -> Path:
     return made
 
 
-def run_ours(*flags: object, script: str = "train.py") -> None:
-    sys.argv = [str(project() / script), *map(str, flags)]
-    sys.path.insert(0, str(project()))
+def run_ours(*flags: object, script: str = "train.py", alone: bool = False) -> None:
+    """With `alone`, the script is copied away from ddp_extras/."""
+    folder = Path(shutil.copy(project() / script, new_folder())).parent if alone else project()
+    sys.argv = [str(folder / script), *map(str, flags)]
+    sys.path.insert(0, str(folder))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

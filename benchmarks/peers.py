@@ -1,8 +1,11 @@
-"""The other ways to train a workload on the same ranks. Like train.py, each saves a checkpoint after every epoch."""
+"""The other ways to train a workload on the same ranks. Each saves as often and as safely as train.py."""
 
 from __future__ import annotations
 
+import math
 import os
+import time
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -59,15 +62,34 @@ def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
 
 
+def save(name: str, model: nn.Module, optimizer: Any) -> None:
+    with open("draft.pt", "wb") as file:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    Path("draft.pt").replace(name)
+
+
+class EpochSaver:
+    """Rank 0 saves after an epoch, unless it saved in the last 30 seconds."""
+
+    saved_at = -math.inf
+
+    def __call__(self, model: nn.Module, optimizer: Any) -> None:
+        if os.environ["RANK"] == "0" and time.monotonic() - self.saved_at > 30:
+            save("last.pt", model, optimizer)
+            self.saved_at = time.monotonic()
+
+
 def ddp_loop(workload: Workload, model: Any, optimizer: Any, loader: Any, sampler: Any) -> None:
+    end_epoch = EpochSaver()
     for epoch in range(workload.epochs):
         sampler.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
             step(model, moved(batch))["loss"].mean().backward()
             optimizer.step()
-        if dist.get_rank() == 0:
-            torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+        end_epoch(model, optimizer)
     dist.barrier()
 
 
@@ -99,7 +121,10 @@ def with_lightning(workload: Workload) -> None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = warm_model(workload)
+            self.model, self.end_epoch = warm_model(workload), EpochSaver()
+
+        def on_train_epoch_end(self) -> None:
+            self.end_epoch(self.model, self.optimizers())
 
         def training_step(self, batch: Any) -> Any:
             return step(self.model, batch)["loss"].mean()
@@ -109,6 +134,7 @@ def with_lightning(workload: Workload) -> None:
 
     strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), **TUNED)  # type: ignore[arg-type]
     quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet["enable_checkpointing"] = False
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=workload.epochs, **quiet)
     trainer.fit(Module(), loader_for(workload, shuffle=True))
 
@@ -118,13 +144,13 @@ def with_accelerate(workload: Workload) -> None:
     model = warm_model(workload)
     model, optimizer, loader = accelerator.prepare(model, fused_adamw(model), loader_for(workload, shuffle=True))
     assert isinstance(model, DistributedDataParallel)
+    end_epoch = EpochSaver()
     for _ in range(workload.epochs):
         for batch in loader:
             optimizer.zero_grad()
             accelerator.backward(step(model, batch)["loss"].mean())
             optimizer.step()
-        if accelerator.is_main_process:
-            torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+        end_epoch(model, optimizer)
     accelerator.wait_for_everyone()
 
 

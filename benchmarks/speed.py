@@ -1,7 +1,7 @@
 """Time the generated train.py beside its peers, in turns, on two gloo ranks of one thread each.
 
-The time of a step is the mean over whole epochs after the first, with their checkpoints. The table gives the median of
-the rounds, and the ratio to the fastest peer of each round as median (lowest to highest).
+The time of a step is the mean from the start of the second epoch. The table gives the median of the rounds, and ratios
+within each round as median (lowest to highest).
 """
 
 from __future__ import annotations
@@ -29,14 +29,15 @@ PEERS: dict[str, Callable[..., None]] = {
     "Lightning": peers.with_lightning,
     "Accelerate": peers.with_accelerate,
 }
-COLUMNS = [*PEERS, "train.py", "Deterministic", "Model alone"]
+COLUMNS = [*PEERS, "train.py", "No extras", "Deterministic", "Model alone"]
+RATIOS = ["Speed against the fastest peer", "The same, with no extras", "Time against the model alone"]
 
 
 def step_milliseconds(name: str, train: Callable[[], None], ranks: int) -> float:
     workload, times = WORKLOADS[name], step_times(train, ranks)
     steps = len(workload.data) // workload.batch_size
     assert len(times) == steps * workload.epochs, f"{len(times)} steps"
-    return 1000 * (times[-1] - times[steps - 1]) / (len(times) - steps)
+    return 1000 * (times[-1] - times[steps]) / (len(times) - 1 - steps)
 
 
 def compare(name: str, rounds: int, labels: list[str], ranks: int) -> None:
@@ -44,6 +45,7 @@ def compare(name: str, rounds: int, labels: list[str], ranks: int) -> None:
     flags = ["--task", write_task(name), "--batch-size", workload.batch_size, "--epochs", workload.epochs]
     systems: dict[str, Callable[..., None]] = {label: partial(peer, workload) for label, peer in PEERS.items()}
     systems["train.py"] = partial(run_ours, *flags, "--device", peers.DEVICE)
+    systems["No extras"] = partial(systems["train.py"], alone=True)
     systems["Deterministic"] = partial(systems["train.py"], "--deterministic")
     systems["Model alone"] = partial(peers.model_alone, workload)
     del systems["PyG's recipe" if workload.make_model else "Whole batches"]
@@ -51,7 +53,13 @@ def compare(name: str, rounds: int, labels: list[str], ranks: int) -> None:
     measures = {label: partial(step_milliseconds, name, systems[label], ranks) for label in labels if label in systems}
     times = in_turns(dict(measures), rounds)
     cells = [f"{median(times[label]):.3g}" if label in times else "" for label in labels]
-    print_row(name, *cells, ratio_to_fastest(times["train.py"], *(times[label] for label in PEERS if label in times)))
+    rivals = [times[label] for label in PEERS if label in times]
+    ratios = [
+        ratio_to_fastest(times["train.py"], *rivals),
+        ratio_to_fastest(times["No extras"], *rivals) if "No extras" in times else "",
+        ratio_to_fastest(times["Model alone"], times["train.py"]) if "Model alone" in times else "",
+    ]
+    print_row(name, *cells, *ratios)
 
 
 def main() -> None:
@@ -66,9 +74,9 @@ def main() -> None:
     use_one_thread()
     machine = f"{platform.platform()}, {os.cpu_count()} cores, torch {torch.__version__}"
     print(f"{machine}; {arguments.ranks} rank(s) on {arguments.device}; milliseconds a step\n")
-    print_row("Workload", *arguments.only, "Against the fastest peer", head=True)
+    print_row("Workload", *arguments.only, *RATIOS, head=True)
     for name in arguments.workloads:
-        if name == "mutagenicity" and not MOLECULES.is_dir():
+        if name.startswith("mutagenicity") and not MOLECULES.is_dir():
             print_row(name, "skipped: set MUTAGENICITY to the TU data set's folder")
         else:
             compare(name, arguments.rounds, arguments.only, arguments.ranks)

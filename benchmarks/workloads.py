@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,11 @@ from example.tu_folders import WALKS
 MOLECULES = Path(os.environ.get("MUTAGENICITY", harness.ROOT.parent / "shared" / "data" / "Mutagenicity"))
 
 
+@cache
 def molecules_by_element() -> list[HeteroData]:
     """One node type for each element, and one relation for each pair of elements that bond."""
     graphs = []
-    for molecule in read_graphs(MOLECULES)[:3072]:
+    for molecule in read_graphs(MOLECULES)[:4096]:
         element = molecule["node"].x[:, 1 + WALKS :].argmax(1)
         bonds = torch.cat([edges for relation, edges in molecule.edge_index_dict.items() if relation[1] != "to"], 1)
         graph, local = HeteroData(y=molecule.y), torch.zeros_like(element)
@@ -110,10 +111,13 @@ class Workload:
 
 
 WORKLOADS = {
-    "programs-20": Workload(lambda: program_graphs(5120, 20), 256, 4),
-    "mutagenicity": Workload(molecules_by_element, 256, 2),
-    "mlp": Workload(lambda: rows(102_400, 32), 512, 3, mlp),
-    "programs-100": Workload(lambda: program_graphs(5120, 100), 256, 3),
+    "programs-20": Workload(lambda: program_graphs(12_800, 20), 256, 3),
+    "programs-20-short": Workload(lambda: program_graphs(2048, 20), 256, 12),
+    "mutagenicity": Workload(molecules_by_element, 128, 2),
+    "mutagenicity-short": Workload(lambda: molecules_by_element()[:1024], 128, 5),
+    "programs-100": Workload(lambda: program_graphs(10_240, 100), 256, 2),
+    "programs-100-short": Workload(lambda: program_graphs(2048, 100), 256, 6),
+    "mlp": Workload(lambda: rows(102_400, 32), 512, 4, mlp),
     "cnn": Workload(lambda: rows(768, 3, 32, 32), 64, 3, cnn),
     "25M": Workload(lambda: rows(3072, 32), 256, 2, large_mlp),
 }

@@ -6,22 +6,29 @@ streams, NCCL, autocast, fused kernels or generator of its own, and it is built 
 """
 
 import atexit
+import gc
 import json
 import os
 import runpy
 import sys
+import threading
 import traceback
 import warnings
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _pytree as pytree, backend_registration
 
 NAME, KEY = "pretend", "PrivateUse1"
+RANK = os.environ.get("RANK", "0")
 READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
-WAITS = Counter()  # by the line that waited
+COUNTS = Counter()  # of this step: waits and copies, in all and by the function that caused them
+STEPS = []  # the counts of each step
+PINNED = {}  # by address
 ON_HOST = []  # not empty while DDP's reducer is being made
 KEPT = []  # registrations end with the objects that made them
 
@@ -73,23 +80,32 @@ def to_device(tensor):
     return relabel(torch._C._acc.create_empty_tensor((0,), tensor.dtype), tensor, f"{NAME}:0")
 
 
-def note_wait():
+def note(event):
     frames = [f for f in traceback.extract_stack() if "-packages" not in f.filename and f.filename != __file__]
-    WAITS[frames[-1].name if frames else "autograd"] += 1
+    if frames:  # else it is DDP's C++, which passes each gradient through the host on this device alone
+        COUNTS.update([event, f"{event} in {frames[-1].name}"])
+
+
+def note_step(*_):
+    live = sum(isinstance(each, torch.Tensor) and is_on_device(each) for each in gc.get_objects())
+    STEPS.append(COUNTS + Counter(live=live))
+    COUNTS.clear()
 
 
 def check_and_note(operator, name, args, kwargs, tensors):
     if name == "copy_":
         is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
         if is_on_device(args[0]) != is_on_device(args[1]) and is_blocking:
-            note_wait()
+            note("waits")
+        if is_on_device(args[0]) and args[1].is_cpu and args[1].dim():
+            note("pinned copies" if args[1].is_pinned() else "unpinned copies")
         return
     is_indexing = name in ("index", "index_put", "index_put_", "_index_put_impl_")
     strays = [tensor for tensor in tensors if tensor.is_cpu and (tensor.dim() or name in ("cat", "stack"))]
     if strays and not (is_indexing and is_on_device(args[0])):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} found {NAME}:0 and cpu")
     if name in READ_BACK or (name == "index" and any(tensor.dtype == torch.bool for tensor in tensors[1:])):
-        note_wait()
+        note("waits")
 
 
 def kernel(operator, *args, **kwargs):
@@ -129,7 +145,9 @@ def collective(operator, *args):
 def pinned(tensor, device=None):
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise RuntimeError("only dense CPU tensors can be pinned")
-    return tensor.clone()
+    COUNTS["pinned in the main thread"] += threading.current_thread() is threading.main_thread()
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)  # as torch does it
+    return PINNED.setdefault(copy.data_ptr(), copy) if copy.numel() else copy
 
 
 def cloned_storage(clone, storage):
@@ -172,6 +190,7 @@ def install():
     dist.Backend.backend_capability["gloo"].append(NAME)
     torch.UntypedStorage.clone = lambda storage, clone=torch.UntypedStorage.clone: cloned_storage(clone, storage)
     torch.Tensor.pin_memory = pinned
+    torch.Tensor.is_pinned = lambda tensor: tensor.is_cpu and tensor.data_ptr() in PINNED
     torch.accelerator.set_device_index = lambda device: None
     torch.serialization.register_package(
         15, lambda storage: "cpu" if storage.device.type == NAME else None, lambda *_: None
@@ -180,8 +199,10 @@ def install():
 
 if __name__ == "__main__":
     install()
-    if "WAITS" in os.environ:
-        atexit.register(lambda: os.write(1, f"waits: {json.dumps(WAITS)}\n".encode()))  # in one piece
+    if "COUNTS" in os.environ:
+        gc.disable()  # so that tensors in a reference cycle stay, and are counted
+        register_optimizer_step_post_hook(note_step)
+        atexit.register(lambda: Path(f"{os.environ['COUNTS']}-{RANK}.json").write_text(json.dumps(STEPS)))
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")

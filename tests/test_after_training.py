@@ -270,7 +270,7 @@ def table(numbers):
 def test_a_tables_ids_are_no_features_and_an_outside_table_is_scored_whole_by_class_name(project, tmp_path):
     table(range(200)).to_csv(tmp_path / "train.csv", index=False)
     run = Trained(project, tmp_path, "tensor", data="train.csv", epochs=40, hidden=16, lr=0.02)
-    assert "IDs, and no features: Sample ID" in run.output
+    assert "ID columns (not features): Sample ID" in run.output
     new = table(range(500, 540)).query("kind != 'a'").assign(site="x")[["site", "kind", "v", "Sample ID", "u"]]
     new.to_csv(tmp_path / "new.csv", index=False)
     written = run.written(data="new.csv", embeddings=True)

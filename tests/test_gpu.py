@@ -60,19 +60,36 @@ def test_half_precision_and_compilation_learn(torchrun, tmp_path, settings):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA's count of waits")
-def test_a_step_waits_for_the_device_once(torchrun, variant):
+@pytest.mark.parametrize("outputs", ['{"loss": losses}', '{"loss": losses.mean(), "count": (losses >= 0).sum()}'])
+def test_a_step_waits_for_the_device_once(torchrun, variant, outputs):
     """Steps 1, 2, 4, 8 and so on also compare checksums of the weights."""
-    task = variant("""
+    task = variant(f"""
         import warnings
         warnings.simplefilter("always")
         def build_model(options, spec): return nn.Linear(4, 1)
         def step(model, batch):
             CALLS[True] += 1
             torch.cuda.set_sync_debug_mode("warn" if 20 <= CALLS[True] < 30 else "default")
-            return {"loss": model(batch["x"]).square()}
+            losses = model(batch["x"]).square()
+            return {outputs}
     """)
     output = torchrun(1, task, samples=480, micro_batch_size=12, optimizer="adamw", momentum=0)
     assert output.count("called a synchronizing") == 10
+
+
+def test_batches_of_workers_arrive_pinned_even_with_an_expanded_tensor(torchrun, rows):
+    task = rows("""
+        class Batch(list):
+            def to(self, device):
+                print("pinned:", all(part.is_pinned() for part in self))
+                return [part.to(device) for part in self]
+        def collate(samples):
+            x, y = torch.utils.data.default_collate(samples)
+            return Batch([x[:1].expand_as(x), y])
+        def build_collate(options, data, split): return collate
+    """)
+    output = torchrun(1, task.path, workers=1)
+    assert "pinned: True" in output and "pinned: False" not in output
 
 
 def test_more_ranks_than_devices_is_refused(torchrun):

@@ -120,7 +120,7 @@ def test_a_fault_in_validation_is_named_and_loses_no_step(rows, tmp_path, source
     "settings, message",
     [
         ({"lr": "inf"}, "--lr must be finite"),
-        ({"lr": 3e38}, "is not finite. No checkpoint has seen"),
+        ({"lr": 3e38}, "is not finite. No checkpoint has this step"),
         ({"out": "variant.py/run"}, "Pass another --out-dir"),
     ],
 )

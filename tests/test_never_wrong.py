@@ -103,7 +103,7 @@ REFUSED = {
     "outputs of unequal width": (
         "def step(model, batch): return rows.step(model, batch) | {'_wide': torch.ones(len(batch[0]), len(batch[0]))}\n"
         "def metrics(outputs): return {'all': outputs['_wide'].all(-1).float().mean()}",
-        "KeyError: '_wide'|has another width|return a list of rows",
+        "KeyError: '_wide'|shape differs between micro-batches|return a list of rows",
     ),
     "a gradient in step": (
         "def step(model, batch):\n    x = batch[0].requires_grad_()\n"

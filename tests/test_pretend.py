@@ -2,7 +2,7 @@
 
 import csv
 import json
-import re
+import textwrap
 
 import pytest
 import torch
@@ -78,21 +78,61 @@ def test_a_model_of_several_buckets_matches_the_plain_loop_across_a_stop(pretend
     assert_close(checkpoint(tmp_path / "run")["model"], model.state_dict())
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_step_waits_for_the_device_once(pretend, rows, ranks):
-    task = rows("""
-        def load_data(options): return {"train": Rows("", 800, 0)}
+PLAIN_DDP = """
+    if __name__ == "__main__":
+        torch.distributed.init_process_group("gloo")
+        ddp = nn.parallel.DistributedDataParallel(build_model(None, None).to("pretend"))
+        optimizer, data = torch.optim.SGD(ddp.parameters(), 0.1), load_data(None)["train"]
+        sampler = torch.utils.data.DistributedSampler(data)
+        for batch in torch.utils.data.DataLoader(data, 4, sampler=sampler, num_workers=1, pin_memory=True):
+            optimizer.zero_grad()
+            loss = rows.step(ddp, [part.to("pretend", non_blocking=True) for part in batch])["loss"].mean()
+            loss.backward()
+            print(loss.item())
+            optimizer.step()
+"""
+FEEDING = {
+    "weights and more to log": """
         def step(model, batch): return rows.step(model, batch) | {"weight": batch[1] > -9, "size": batch[1].abs()}
-    """)
-    waits = []
-    for steps in (70, 90):  # no check of the replicas comes between
-        output = pretend(
-            ranks, task.path, str(steps), env={"WAITS": 1}, **IN_ORDER, max_steps=steps, clip_norm=1
-        ).succeeded()
-        counts = [json.loads(line) for line in re.findall(r"waits: (\{.*?\})", output)]
-        # On this device alone, DDP's C++ passes each gradient through the host. That is not train.py's doing.
-        waits.append(sum(count for each in counts for line, count in each.items() if line != "autograd"))
-    assert waits[1] - waits[0] == 20 * ranks, output
+    """,
+    "a count on the device": """
+        def step(model, batch): return {"loss": rows.step(model, batch)["loss"].mean(), "count": (batch[1] > -9).sum()}
+    """,
+    "batch_loss and after_step": """
+        def step(model, batch): return {"_losses": rows.step(model, batch)["loss"]}
+        def batch_loss(outputs): return outputs["_losses"].logsumexp(0)
+        def after_step(model, outputs, context): pass
+    """,
+    "an expanded tensor": """
+        def collate(samples):
+            x, y = torch.utils.data.default_collate(samples)
+            return [x[:1].expand_as(x), y]
+        def build_collate(options, data, split): return collate
+    """,
+}
+LONG_EPOCH = '\n        def load_data(options): return {"train": TensorDataset(*table(240, 0))}\n'
+
+
+def steady_counts(folder, name, ranks):
+    """Each rank's steps 19 to 29, among which no check of the weights comes."""
+    return [json.loads((folder / f"{name}-{rank}.json").read_text())[18:29] for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(("name", "ranks"), [*((name, 2) for name in FEEDING), ("a count on the device", 1)])
+def test_a_step_waits_pins_and_frees_as_a_plain_ddp_loop_does(pretend, start, rows, tmp_path, name, ranks):
+    script = rows(LONG_EPOCH + textwrap.indent(PLAIN_DDP, "    "), name="plain").path
+    start(2, None, None, ROOT / "tests" / "pretend.py", [script], {"COUNTS": "plain"}).wait(120).succeeded()
+    plain = steady_counts(tmp_path, "plain", 2)[0][0]
+    assert (plain["waits"], plain["pinned copies"]) == (1, 2)
+    settings = IN_ORDER | {"batch_size": 8, "micro_batch_size": 2, "epochs": 1, "workers": 1, "clip_norm": 1}
+    pretend(ranks, rows(LONG_EPOCH + FEEDING[name]).path, env={"COUNTS": "ours"}, **settings).succeeded()
+    for steps in steady_counts(tmp_path, "ours", ranks):
+        assert len(steps) == 11 and len({step["live"] for step in steps}) == 1, steps
+        for step in steps:
+            assert step["waits"] == plain["waits"], step
+            passes = 4 // ranks * (2 if "batch_loss" in name else 1)  # batch_loss runs each micro-batch twice
+            assert step["pinned copies"] == plain["pinned copies"] * passes, step
+            assert not {"unpinned copies", "pinned in the main thread"} & step.keys(), step
 
 
 BATCHES = {

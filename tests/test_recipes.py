@@ -36,7 +36,7 @@ RECIPES = {  # settings, and a score with the range in which it must end
     "regression": ({}, "val/rmse", 0, 30),  # the target's spread is 100
     "contrastive": ({}, "val/accuracy", 0.9, 1),  # chance is 1 in 64
     "vae": ({}, "val/error", 0, 10),  # the data's own squares add up to about 80
-    "thawing": ({"ema_decay": 0.9}, "val/accuracy", 0.9, 1),
+    "unfreezing": ({"ema_decay": 0.9}, "val/accuracy", 0.9, 1),
     "forces": ({}, "val/force_mae", 0, 0.1),  # forces are about 0.6
     "hetero_links": (
         {"best_by": "val/mrr", "best_mode": "max"},

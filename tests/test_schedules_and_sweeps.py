@@ -1,6 +1,7 @@
 """Habits of the loop itself: schedulers, a dataset's set_epoch, a teacher, several validation sets, and sweeps."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -100,7 +101,7 @@ def test_a_plateau_scheduler_gets_a_score_that_suits_its_mode(rows, tmp_path):
 def test_the_start_names_the_optimizer_and_learning_rate_that_are_used(rows):
     task = rows("def build_optimizer(model, config): return torch.optim.RMSprop(model.parameters(), 0.0005)")
     output = task.run(1, lr=0.37, schedule="linear", epochs=None, max_steps=45).succeeded()
-    assert "Optimizer RMSprop, learning rate 0.0005, schedule linear" in output and "0.37" not in output
+    assert "Optimizer RMSprop, learning rate 0.0005, schedule linear" in output and "rate 0.37" not in output
     assert "epoch 12  step 45" in output
 
 
@@ -219,3 +220,15 @@ def test_a_sweep_outlives_a_diverging_trial_and_keeps_its_own_random_numbers(sta
     assert (diverged, misspelt) == ("FloatingPointError", "UserError")
     for loss, folder in (first, last):
         assert loss == min(row["val/loss"] for row in log_rows(tmp_path / folder))
+
+
+def test_a_console_row_has_the_loss_first_and_every_score_within_100_columns(rows, tmp_path):
+    task = rows("""
+        def step(model, batch): return {"absolute_target": batch[1].abs()} | rows.step(model, batch)
+        def metrics(outputs): return {f"score_number_{n}": -1.2345e-7 * n for n in range(9)} | {"text": "a  b " * 90}
+    """)
+    output = task.run(epochs=1).succeeded()
+    lines = output[output.index("epoch 1") : output.index("Done.")].splitlines()
+    assert lines[0].startswith("epoch 1  step 4  train/loss ") and max(map(len, lines)) <= 100
+    scores = {name: x for name, x in log_rows(tmp_path / "run")[0].items() if re.match("val/(?!text)", name)}
+    assert len(scores) == 11 and all(f"{name} {score:.4g}" in output for name, score in scores.items())

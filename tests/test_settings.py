@@ -237,6 +237,6 @@ def test_torchrun_mistakes_no_flag_for_one_of_its_own(example):
     ids=["aliases", "keys", "nesting", "a circle"],
 )
 def test_a_settings_file_that_would_take_minutes_is_refused(read, text):
-    with pytest.raises(UserError, match="is too much for a settings file|Cannot read the settings") as refusal:
+    with pytest.raises(UserError, match="is too large for a settings file|Cannot read the settings") as refusal:
         read(text)
     assert len(str(refusal.value)) < 400

@@ -88,7 +88,7 @@ BROKEN = {
             return rows.step(model, [batch[0] + torch.rand(batch[0].shape, generator=NOISE).to(batch[0]), batch[1]])
         """,
         RANKS,
-        "FAIL  same result|from one process at step 1, in micro-batch|the model draws from a private generator",
+        "FAIL  same result|from one process at step 1, in micro-batch|the model uses a generator of its own",
     ),
     "private generator in the data": Case(
         """
@@ -100,7 +100,7 @@ BROKEN = {
             return {"train": Noisy(0, 53, False)}
         """,
         RANKS,
-        "FAIL  same result|in the content of micro-batch|dataset or collate function draws from a private generator",
+        "FAIL  same result|in the content of micro-batch|dataset or collate function uses a generator of its own",
         base="toy",
     ),
     "data that depends on the rank": Case(

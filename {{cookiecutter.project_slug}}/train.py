@@ -48,7 +48,6 @@ from tqdm import tqdm
 HAS_EXTRAS = importlib.util.find_spec("ddp_extras") is not None and torch.__version__ >= "2.6.0.dev0"
 if HAS_EXTRAS:  # rare settings, more checks, clearer errors and older checkpoints
     from ddp_extras import for_train as extras
-RareSettings: Any = extras.RareSettings if HAS_EXTRAS else object
 COPY_EXTRAS = "copy ddp_extras/ beside train.py. It needs torch 2.6 or newer."
 FORMAT = 3  # of checkpoints
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # BatchNorm's, which each rank keeps for itself
@@ -74,7 +73,7 @@ if not {"load_data", "build_model", "step"} & globals().keys():  # yours are use
 
 # ---- The settings. Each field is a flag and a key of config.yaml, and its comment is its help.
 @dataclass(frozen=True)
-class Config(RareSettings):
+class Config(extras.RareSettings if HAS_EXTRAS else object):  # type: ignore[misc]
     # Files
     task: Path | None = None  # the task file (task.py beside train.py)
     config: Path | None = None  # the settings file (config.yaml beside train.py)
@@ -95,15 +94,17 @@ class Config(RareSettings):
     schedule: Literal["cosine", "linear", "wsd", "constant", "step", "plateau"] = "cosine"  # after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises to --lr
     min_lr: float = 0.0  # the lowest learning rate of the schedule
-    scheduler_every: Literal["step", "epoch"] | None = None  # when the task's own scheduler steps (step)
+    scheduler_every: Literal["step", "epoch"] | None = (
+        None  # the task's own scheduler steps each step (default) or epoch
+    )
     # Validation and checkpoints
     validate_every: int = 1  # epochs between validations
     validate_every_steps: int | None = None  # steps between validations, in place of epochs
     best_by: str = "val/loss"  # the logged score that picks best.pt
-    best_mode: Literal["min", "max"] | None = None  # which way is better (known for loss and accuracy)
+    best_mode: Literal["min", "max"] | None = None  # whether min or max is better (known for loss and accuracy)
     patience: int | None = None  # end after this many validations with no new best
     log_every: int | None = None  # steps between rows of the log, besides each epoch's
-    checkpoint_every: int | None = None  # steps between checkpoints, besides each epoch's
+    checkpoint_every: int | None = None  # steps between checkpoints, besides those after epochs
     checkpoint_seconds: float = 600.0  # the longest time between checkpoints
     # Arithmetic and hardware
     seed: int = 0  # of all random numbers
@@ -342,7 +343,7 @@ class Objective(nn.Module):
 # Totals and counts. Unlike means, they can be added over micro-batches, steps and ranks.
 class Sums(dict[str, tuple[Any, Any]]):
     def add(self, more: Row, prefix: str = "") -> None:
-        for name, (total, count) in more.items():
+        for name, (total, count) in sorted(more.items(), key=lambda item: item[0] != "loss"):  # the loss first
             so_far = self.get(prefix + name, (0, 0))
             self[prefix + name] = so_far[0] + widen(total), so_far[1] + widen(count)
 
@@ -353,11 +354,10 @@ class Sums(dict[str, tuple[Any, Any]]):
         return whole
 
     def means(self) -> Row:
-        return {name: total / count for name, (total, count) in sorted(self.over_ranks().items()) if count}
+        return {name: total / count for name, (total, count) in self.over_ranks().items() if count}
 
 
-def widen(x: Any) -> Any:
-    """To float64, so that the order of a sum does not matter. It stays on its device, since a transfer would wait."""
+def widen(x: Any) -> Any:  # to float64, so that the order of a sum does not matter
     return x.detach().to(torch.float32 if x.is_mps else torch.float64) if torch.is_tensor(x) else x
 
 
@@ -365,14 +365,13 @@ def sums_of(outputs: Row, samples: int) -> Row:
     """The total and the count of the loss, and of each value to log. A single number stands for a mean."""
     is_mean = "loss" in outputs and outputs["loss"].dim() == 0
     if is_mean and "count" not in outputs:
-        fix = 'pass reduction="none" to the loss function. Or say how many it averages: {"loss": mean, "count": n}.'
-        raise UserError(f"step returned a scalar loss, which would weigh items wrongly. Return one per item: {fix}")
-    items, sums = float(outputs["count"]) if is_mean else samples, {}
+        raise UserError('step returned a scalar loss. Pass reduction="none", or return {"loss": mean, "count": items}.')
+    items, sums = widen(torch.as_tensor(outputs["count"]).squeeze()) if is_mean else samples, {}
     for name in (name for name in outputs if name[0] != "_" and not (is_mean and name == "count")):
         value = torch.as_tensor(outputs[name])
         total = value.sum(dtype=torch.promote_types(value.dtype, torch.float32))
-        total_of_mean = (total if items else total.nan_to_num()) * items  # a mean of nothing is NaN
-        sums[name] = (total, value.numel()) if value.dim() else (total_of_mean, items)
+        total = total if value.dim() else items * total.where(total.isfinite() | (items > 0), 0)  # 0 items: a NaN mean
+        sums[name] = total, value.numel() if value.dim() else items
     weight = sums.pop("weight", None)
     return sums | {"loss": (sums["loss"][0], weight[0])} if weight and "loss" in sums and not is_mean else sums
 
@@ -496,7 +495,7 @@ class Split(torch_data.Dataset[Any]):
         os.setpgrp()  # launchers signal a rank's whole process group, but its workers must live until it has saved
 
     def load(self, sampler: Any) -> Any:
-        how: Row = {"worker_init_fn": self.start_worker, "pin_memory": job.device.type == "cuda" and self.workers > 0}
+        how: Row = {"worker_init_fn": self.start_worker, "pin_memory": self.workers > 0 and job.device.type != "cpu"}
         return torch_data.DataLoader(self, None, sampler=sampler, num_workers=self.workers, collate_fn=list, **how)
 
     def training_loader(self, config: Any) -> Any:
@@ -590,6 +589,9 @@ class GraphCollate:
 
     def pad(self, graph: Any) -> Any:
         own, padded = {store._key: store for store in graph.stores}, copy.copy(graph)
+        present = [(key, [name for name, x in store.items() if self.has_content(x)]) for key, store in own.items()]
+        if present == [(key, list(empty)) for key, empty in self.empty.items()]:
+            return padded  # it lacks nothing
         if unknown := [key for key in own if key not in self.empty and len(own[key])]:
             raise ValueError(f"A graph has the types {unknown}, which none had when GraphCollate was made.")
         vars(padded).update(_node_store_dict={}, _edge_store_dict={})  # so that all batches have one order of types
@@ -612,10 +614,8 @@ class GraphCollate:
     def emptied(self, value: Any, joined_dim: int | None) -> Any:
         if not torch.is_tensor(value) or value.layout is not torch.strided:
             return 0 if isinstance(value, int | float) else []
-        shape = list(value.shape)
-        if shape and joined_dim is not None:
-            shape[joined_dim] = 0
-        return torch.zeros(shape, dtype=value.dtype)
+        without_rows = value.narrow(joined_dim, 0, 0) if value.dim() and joined_dim is not None else value
+        return torch.zeros(without_rows.shape, dtype=value.dtype)
 
 
 @torch.no_grad()
@@ -678,8 +678,7 @@ def warm_up_on_splits(objective: Objective, splits: Row, size: Any, context: Con
         return warm_up(objective.model, lambda batch: objective.outputs(*batch), batches())
 
 
-def meant_for_evaluation(module: nn.Module, optimized: set[Any]) -> Iterator[nn.Module]:
-    """The parts that build_model put in evaluation mode on purpose, such as a teacher."""
+def meant_for_evaluation(module: nn.Module, optimized: set[Any]) -> Iterator[nn.Module]:  # such as a teacher
     for child in module.children():
         is_fixed = child.state_dict() and not any(p.requires_grad and p in optimized for p in child.parameters())
         is_lone = module.training and re.search("BatchNorm|InstanceNorm|Dropout", type(child).__name__)
@@ -761,12 +760,13 @@ class Run:
             members = enumerate(value if isinstance(value, list) else [value], 1)
             self.parts |= {f"{name}_{number}".removesuffix("_1"): part for number, part in members}
         self.finite_names = [name for name, total in checksums(model).items() if math.isfinite(total)]
-        self.must_stop = self.must_save = False
-        self.saved_step, self.saved_at = 0, time.monotonic()
+        self.must_stop, self.unsaved_seconds = False, 0.0  # the same on all ranks
+        self.saved_step, self.saved_at = {"last.pt": 0, "best.pt": 0}, {"last.pt": time.monotonic()}
+        self.recent_seconds = 30  # an epoch may be one short step, so it is not saved if last.pt is as new as this
 
     def resume(self, saved: Row) -> Progress:
         self.progress = Progress(**saved["progress"] | {"sums": Sums({} if job.rank else saved["progress"]["sums"])})
-        self.saved_step = self.progress.step
+        self.saved_step["last.pt"] = self.progress.step
         found = differences(self.header["facts"], saved["facts"])
         changed = {name: values for name, values in found.items() if name not in MAY_CHANGE_ON_RESUME}
         if HAS_EXTRAS:
@@ -788,24 +788,24 @@ class Run:
         checkpoint["frozen"] = [key for key, parameter in self.model.named_parameters() if not parameter.requires_grad]
         checkpoint["in_evaluation_mode"] = [key for key, module in self.model.named_modules() if not module.training]
         on_rank_zero(self.folder.save, name, checkpoint | {"format": FORMAT})
-        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+        self.saved_step[name], self.saved_at[name] = self.progress.step, time.monotonic()
 
     def check_replicas(self) -> None:
         """A forward pass that changes a weight, or a buffer that learns from the samples, makes the replicas drift."""
         first, *others = all_gather(checksums(self.model))
         if names := [name for name in self.finite_names if not math.isfinite(first.get(name, 0))]:
-            raise FloatingPointError(f"{names[0]} is not finite. No checkpoint has seen it. Lower --lr, in a new run.")
+            raise FloatingPointError(f"{names[0]} is not finite. No checkpoint has this step. Lower --lr in a new run.")
         if names := sorted({name for x in others for name in differences(first, x) if not name.endswith(STATISTICS)}):
             fix = "Change it in after_step, or in before_step from context.data. --allow-local keeps rank 0's buffers."
-            raise UserError(f"The replicas differ in {names[:5]}: each rank changes that in its own way. {fix}")
+            raise UserError(f"The replicas differ in {names[:5]}: each rank updates these differently. {fix}")
 
-    def requests(self) -> list[bool]:  # this rank's: to stop, and to save
-        return [job.is_signalled, time.monotonic() - self.saved_at > self.config.checkpoint_seconds]
+    def requests(self) -> list[float]:  # whether this rank was told to stop, and the age of last.pt by its clock
+        return [job.is_signalled, time.monotonic() - self.saved_at["last.pt"]]
 
     def is_usable(self, result: Any, grad_norm: Tensor) -> bool:
         """Note the step's scores, and return whether the optimizer may step. Only here is the device waited for."""
-        loss, items, stops, saves, norm = torch.cat([result.totals, grad_norm.to(result.totals)[None]]).tolist()
-        self.must_stop, self.must_save, is_finite = stops > 0, saves > 0, math.isfinite(loss + norm)
+        loss, items, stops, ages, norm = torch.cat([result.totals, grad_norm.to(result.totals)[None]]).tolist()
+        self.must_stop, self.unsaved_seconds, is_finite = stops > 0, ages / job.size, math.isfinite(loss + norm)
         scaler, lr = self.parts["scaler"], self.parts["optimizer"].param_groups[0]["lr"]
         skipped = self.progress.skipped_in_a_row = 0 if is_finite else self.progress.skipped_in_a_row + 1
         if skipped:  # fp16 tries a lower loss scale, unless a bad sample is the likely cause: that would sink the scale
@@ -832,9 +832,10 @@ class Run:
         if config.validate_every_steps:
             is_regular = step % config.validate_every_steps == 0
         validates = progress.validated_step < step and (is_regular or self.is_over())
-        is_requested = self.must_stop or self.must_save or step % (config.checkpoint_every or math.inf) == 0
-        if self.saved_step < step and (validates or ends_epoch or is_requested or step == 1):
-            self.save("last.pt")  # before validation, so that a failure there loses nothing
+        must_save = self.must_stop or self.is_over() or step == 1 or step % (config.checkpoint_every or math.inf) == 0
+        most_seconds = min(config.checkpoint_seconds, self.recent_seconds if validates or ends_epoch else math.inf)
+        if self.saved_step["last.pt"] < step and (must_save or self.unsaved_seconds >= most_seconds):
+            self.save("last.pt")  # before validation, which may fail
         if self.must_stop:
             raise InterruptedError(f"Stopped and saved at step {step}. To resume, add --out-dir {self.folder.path}")
         if validates and self.note_validation(self.log(score("val"))):
@@ -856,10 +857,10 @@ class Run:
         progress, name = self.progress, self.config.best_by
         progress.validated_step = progress.step
         if name.startswith("val/") and not any(key.startswith("val") for key in row):
-            return True  # with nothing to validate on, the latest weights are the best
+            return self.saved_step["best.pt"] < self.saved_step["last.pt"]  # no validation data: follow last.pt
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
             advice = f"Fix that, or choose one of {[x for x in row if '/' in x]}; then start anew, or --accept-changes."
-            raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so no weights are the best. {advice}")
+            raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so best.pt cannot be chosen. {advice}")
         for plateau in (part for part in self.parts.values() if isinstance(part, ReduceLROnPlateau)):
             name_for_mode = {"min": "val/loss", "max": "val/accuracy"} | {self.config.best_mode: name}
             plateau.step(row[name_for_mode[plateau.mode]])
@@ -899,14 +900,15 @@ class RunFolder:
     def save(self, name: str, checkpoint: Row) -> None:
         draft = self.path / f".{name}.draft"  # written aside and renamed, so a kill or a full disk leaves the old file
         with draft.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
+            torch.save(checkpoint, file)  # which also flushes it
             os.fsync(file.fileno())
         draft.replace(self.path / name)
 
     def write_log(self, start: int, rows: list[Row]) -> int:
         """The rows replace what comes after `start`, so a resumed run repeats none. Return where the last begins."""
-        say("  ".join(f"{key} {x:.4g}" if type(x) is float else f"{key} {x!r:.100}" for key, x in rows[-1].items()))
+        shown = {key: x for key, x in rows[-1].items() if not re.fullmatch("time/.*|train/(lr|grad_norm)", key)}
+        text = "  ".join(f"{key} {x:.4g}" if type(x) is float else f"{key} {x!r:.60}" for key, x in shown.items())
+        say("\n".join(re.findall(r"\S.{0,99}(?=  |$)|\S+", text)))  # in lines of at most 100 columns
         lines = [json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None)) + "\n" for row in rows]
         with (self.path / "metrics.jsonl").open("a") as file:
             start = file.truncate(min(start, file.tell()))
@@ -985,7 +987,7 @@ def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:  # rank,
 def meet_other_ranks(address: str, port: int) -> dist.Store:
     """Torch would say only "1/2 clients joined". This names the ranks that are missing."""
     if torch.multiprocessing.parent_process() and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise UserError("mp.spawn ran inside torchrun, so ranks are doubled. Drop mp.spawn, and call main() directly.")
+        raise UserError("mp.spawn ran inside torchrun, which starts the ranks itself. Remove it, and call main().")
     if port and job.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" and not hasattr(job, "server"):
         # Unless torchrun serves it. The store has no authentication, so on one machine it listens on loopback alone.
         listener = socket.create_server((address if address == "127.0.0.1" else "", port)).detach()

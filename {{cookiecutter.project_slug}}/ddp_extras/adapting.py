@@ -117,9 +117,9 @@ def has_drawn(reseed: Callable[[], None]) -> bool:
 def stop_at(deadline: float, run: Any) -> None:
     own_requests = run.requests
 
-    def requests() -> list[bool]:
-        stop, save = own_requests()
-        return [stop or time.monotonic() > deadline, save]
+    def requests() -> list[float]:
+        stop, unsaved_seconds = own_requests()
+        return [stop or time.monotonic() > deadline, unsaved_seconds]
 
     run.requests = requests
 

@@ -54,7 +54,7 @@ FIXES = {  # by a pattern in the error's text
 }
 FIXES_ON_JOINED_OUTPUTS = {  # for the task's functions that get the outputs of all ranks
     "KeyError": (
-        "If step returns that, it has another width in each micro-batch, and cannot be joined. "
+        "If step returns that, its shape differs between micro-batches, so it cannot be concatenated. "
         "Reduce it to one row a sample, keep only the real items (values[mask]), or return a list of rows."
     ),
     "Default process group": "This function gets the outputs of all ranks already. Delete the collective.",

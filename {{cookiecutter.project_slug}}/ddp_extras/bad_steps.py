@@ -88,7 +88,7 @@ class BadSteps:
         cause = self.read_errors[0].splitlines()[-1] if self.read_errors else self.what_is_not_finite(result, step)
         if not self.may_skip():
             raise (UserError if self.read_errors else FloatingPointError)(
-                f"{cause} No checkpoint has seen it. Look for bad samples, log(0) or sqrt(0). "
+                f"{cause} No checkpoint has this step. Look for bad samples, log(0) or sqrt(0). "
                 f"To go on, pass {self.skipping_flag()}, or a lower --lr with --accept-changes."
             ) from None
         self.run.header["bad_steps"] += 1
@@ -125,6 +125,6 @@ class BadSteps:
         samples = listed(sorted(chain(*self.all_gather(self.culprits()))), most=64)
         cause = f" The loss of {self.split} sample {samples} is not finite." if samples else ""
         raise FloatingPointError(
-            f"{best_by} is {scores[best_by]}, so no weights are the best.{cause} "
+            f"{best_by} is {scores[best_by]}, so best.pt cannot be chosen.{cause} "
             "Fix that, or choose another --best-by; then resume with --accept-changes."
         )

@@ -21,6 +21,7 @@ from torch import Tensor
 from ddp_extras import UserError
 from ddp_extras.buffers import copies_of, saved_buffers, using_buffers
 from ddp_extras.gathering import JoinedOutputs, as_one_process, gather_in_order, map_tensors, tensors_in, widened
+from ddp_extras.workers import leaves
 
 Outputs = dict[str, Any]
 
@@ -78,8 +79,10 @@ class WholeBatch:
         return logged | self.terms | {"loss": self.loss_with_share(micro, outputs).expand(micro.size)}
 
     def first_pass(self, micro: Any, context: Any) -> Outputs:
-        """On a copy of the batch, since step may change it in place."""
-        micro = micro._replace(batch=copy.deepcopy(micro.batch))
+        """On a copy of the batch, since step may change it in place. Pinned tensors are copied by their transfer."""
+        tensors = [] if self.objective.device.type == "cpu" else filter(torch.is_tensor, leaves(micro.batch))
+        pinned = {id(tensor): tensor for tensor in tensors if tensor.layout is torch.strided and tensor.is_pinned()}
+        micro = micro._replace(batch=copy.deepcopy(micro.batch, memo=pinned))
         return dict(map_tensors(Tensor.detach, self.objective.outputs(micro, context)))
 
     def differentiate(self, own: dict[int, Outputs]) -> None:
@@ -144,7 +147,7 @@ def check_repeatable(first: Outputs, again: Outputs) -> None:
         if not all(is_same(one, other) for one, other in pairs if other.requires_grad):
             raise UserError(
                 f"batch_loss runs each micro-batch twice when gradients accumulate, and step's output {name} was not "
-                "the same again. Draw from the global generators, and keep state in buffers."
+                "the same again. Use the global random generators, and keep state in buffers."
             )
 
 

@@ -154,11 +154,13 @@ def evaluation_weights(optimizers: list[Any]) -> Iterator[None]:
     values = {parameter: parameter.detach().clone() for parameter in chain(*map(parameters_of, optimizers))}
     for optimizer in optimizers:
         optimizer.eval()
-    yield
-    for optimizer in optimizers:
-        optimizer.train()
-    for parameter, value in values.items():
-        parameter.detach().copy_(value)  # the way there and back rounds
+    try:
+        yield
+    finally:
+        for optimizer in optimizers:
+            optimizer.train()
+        for parameter, value in values.items():
+            parameter.detach().copy_(value)  # the way there and back rounds
 
 
 def is_frozen(module: nn.Module) -> bool:

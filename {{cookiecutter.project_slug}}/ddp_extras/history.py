@@ -29,10 +29,25 @@ OUR_EVENTS = ".metrics"  # ends the names of our event files, since the task may
 
 def add_history(run: Any, objective: Any, job: Any) -> None:
     stop_during_evaluation(run, objective, job)
+    if run.config.keep:
+        run.recent_seconds = 0  # every epoch, however short
+    else:
+        save_until_validated(run)
     run.saved_weights = SavedWeights(run.model, run.header["omitted"], run.header["unreached"])
     if job.rank == 0:
         StepTimer(run, objective)
         FolderKeeper(run, job)
+
+
+def save_until_validated(run: Any) -> None:
+    """A fault in the task's metrics shows in the first validation. It should lose no step."""
+    note_validation, recent_seconds, run.recent_seconds = run.note_validation, run.recent_seconds, 0
+
+    def note_and_relax(row: Row) -> Any:
+        run.recent_seconds = recent_seconds
+        return note_validation(row)
+
+    run.note_validation = note_and_relax
 
 
 class FolderKeeper:

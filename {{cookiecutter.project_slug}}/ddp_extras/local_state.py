@@ -50,7 +50,7 @@ def generator_notices(train: Any) -> Iterator[str]:
     if not all(are_equal(*pair) for pair in pairs):
         yield (
             "The train data has a random generator or other state of its own. Ranks and workers repeat each other's "
-            "numbers, and a resume starts them anew. Draw from torch, random or numpy.random directly."
+            "numbers, and a resume starts them anew. Use the global generators of torch, random or numpy.random."
         )
 
 
@@ -67,7 +67,7 @@ def refuse_pooled_count(objective: Any) -> None:
         if has_pooled_number and "count" in outputs and getattr(outputs.get("loss"), "ndim", None) == 0:
             raise UserError(
                 'step adds up a number over the ranks, and returns a "count". If the loss is divided by that number, '
-                "items are weighed twice. Call the criterion inside `with ddp_extras.gathering.as_one_process():`. "
+                "it is normalised twice. Call the criterion inside `with ddp_extras.gathering.as_one_process():`. "
                 "If the number serves something else, pass --allow-local."
             )
         return outputs

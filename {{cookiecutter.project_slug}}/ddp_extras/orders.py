@@ -14,7 +14,7 @@ from ddp_extras import UserError
 
 LONGEST_LISTED_ORDER = 2**22  # samples
 STRETCH = 2**16  # how many places of a long order are worked out at once
-DRAW_GLOBALLY = "Draw from torch, random or numpy.random directly, change no list in place, and sort any set."
+DRAW_GLOBALLY = "Use the global generators of torch, random or numpy.random, change no list in place, and sort any set."
 
 
 @dataclass

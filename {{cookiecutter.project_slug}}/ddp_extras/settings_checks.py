@@ -55,7 +55,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             content = file.read(LARGEST_YAML + 1)
         if len(content) > LARGEST_YAML or not is_modest_yaml(content):
             limits = f"{LARGEST_YAML:,} bytes, {MOST_YAML_VALUES:,} values and {MOST_YAML_ALIASES} aliases of lists"
-            raise UserError(f"{path} is too much for a settings file, whose limits are {limits}.")
+            raise UserError(f"{path} is too large for a settings file, whose limits are {limits}.")
         texts = yaml.load(content, yaml.BaseLoader)
     except (OSError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the settings in {path}: {error}") from None

@@ -26,7 +26,7 @@ from ddp_extras.advice import explain_error
 from ddp_extras.gathering import as_one_process
 from ddp_extras.workers import for_transport, leaves, read_aside
 
-SEED_IT = "Give its shuffling a fixed seed, or use the global generators. Otherwise samples would be lost and doubled."
+SEED_IT = "Give its shuffling a fixed seed, or use the global generators. Or samples would be skipped or repeated."
 
 
 class MicroBatch(NamedTuple):
@@ -187,7 +187,7 @@ class StreamLoader:
         step = ranks * max(1, workers)
         readers = [replace(self.reader, reader=number, readers=step) for number in range(rank, step, ranks)]
         how = {"collate_fn": for_transport, "worker_init_fn": split.start_worker}
-        pins = self.job.device.type == "cuda"
+        pins = self.job.device.type != "cpu"
         return [DataLoader(each, None, num_workers=1, pin_memory=pins, **how) if workers else each for each in readers]
 
     def agree_on_sizes(self, own: dict[int, int], mark: float) -> list[int]:

@@ -200,8 +200,9 @@ def checked_outputs(outputs: Any, needs_loss: bool) -> dict[str, Any]:
         if needs_loss or loss is not None:
             raise UserError('step must return a tensor as its "loss", unless the task has batch_loss(outputs).')
     elif loss.dim() == 0:
-        if math.prod(getattr(count, "shape", [])) != 1 or not 0 <= float(count) < math.inf:
-            raise UserError('step\'s "count" must be one number from 0: how many items the scalar loss averages.')
+        is_on_host = getattr(count, "is_cpu", True)  # else reading it would wait for the device
+        if math.prod(getattr(count, "shape", [])) != 1 or (is_on_host and not 0 <= float(count) < math.inf):
+            raise UserError('step\'s "count" must be one number, 0 or more: how many items the scalar loss averages.')
     elif weight is not None and getattr(weight, "shape", None) != loss.shape:
         shape = list(getattr(weight, "shape", []))
         raise UserError(f"step's \"weight\" has shape {shape}; give it the loss's, {list(loss.shape)}.")

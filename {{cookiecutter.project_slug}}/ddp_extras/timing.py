@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,9 +42,21 @@ class StepTimer:
         self.said = self.began if progress.logged_step == progress.step else self.said
 
 
+class LeaveEvaluation(Exception):
+    """So that a step which is not saved yet is saved with the model in its training modes."""
+
+
 def stop_during_evaluation(run: Any, objective: Any, job: Any) -> None:
     """A scheduler's notice may be shorter than a validation. The step is saved, and a resume validates again."""
-    outputs, has_trained = objective.outputs, False
+    outputs, validate_and_save, has_trained = objective.outputs, run.validate_and_save, False
+
+    def score_or_stop(score: Any, kind: str) -> Any:
+        modes = {module: module.training for module in run.model.modules()}
+        with suppress(LeaveEvaluation):
+            return score(kind)
+        for module, training in modes.items():
+            module.train(training)
+        return validate_and_save(None)  # this saves and raises
 
     def outputs_or_stop(micro: Any, context: Any) -> Any:
         nonlocal has_trained
@@ -56,7 +70,10 @@ def stop_during_evaluation(run: Any, objective: Any, job: Any) -> None:
                 dist.all_reduce(stops, group=job.patient_group)
             if stops:
                 run.must_stop = True
+                if run.saved_step["last.pt"] < run.progress.step:
+                    raise LeaveEvaluation
                 run.validate_and_save(None)  # this raises, on every rank
         return result
 
     objective.outputs = outputs_or_stop
+    run.validate_and_save = lambda score: validate_and_save(partial(score_or_stop, score))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -29,8 +30,15 @@ def receive(pickled: bytes, warning: str) -> Any:
 
 
 def for_transport(batch: Any) -> Any:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8 if get_worker_info() else 0  # several are on their way
-    if limit > 0 and sum(isinstance(leaf, Tensor) for leaf in leaves(batch)) > limit:
+    if not get_worker_info():
+        return batch
+    tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+    for tensor in tensors:
+        is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+        if is_expanded:  # it could not be pinned
+            tensor.data = tensor.contiguous()
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8  # several batches are on their way
+    if 0 < limit < len(tensors):
         return Copied(batch, "Batches hold too many tensors for the open-file limit (ulimit -n), so workers copy them.")
     return batch
 

@@ -14,7 +14,7 @@ from ddp_smoke.probes import Probe
 from ddp_smoke.tensors import attributes_of, copied, identity, leaving_no_trace
 from train import TASK_FUNCTIONS, seed_everything
 
-GLOBAL_GENERATORS = "Draw from torch's, random's or numpy.random's own functions, which train.py seeds."
+GLOBAL_GENERATORS = "Use the global generators of torch, random or numpy.random, which train.py seeds."
 
 
 def first_batches(lab: Lab, options: Any) -> list[int]:
@@ -50,10 +50,10 @@ def likely_cause(lab: Lab, failure: str) -> str:
     source = "".join(map(inspect.getsource, parts))
     rank_word = re.search(r"get_rank|get_world_size|\b(LOCAL_)?RANK\b|WORLD_SIZE", source)
     findings = {
-        f"the dataset or collate function draws from a private generator. {GLOBAL_GENERATORS}": batch != repeated,
+        f"the dataset or collate function uses a generator of its own. {GLOBAL_GENERATORS}": batch != repeated,
         "load_data makes its data or split with an unseeded generator. Give it a fixed seed.": batch != reloaded,
         f"the task depends on the rank ({rank_word and rank_word[0]}). train.py shares out the work.": bool(rank_word),
-        f"step or the model draws from a private generator, or counts its calls in a global. {GLOBAL_GENERATORS}": (
+        f"step or the model uses a generator of its own, or counts its calls in a global. {GLOBAL_GENERATORS}": (
             outputs[0] != outputs[1]
         ),
         f"state outside the state dict ({', '.join(loose[:5])}). Use context.step, or make it a buffer.": bool(loose),

@@ -85,7 +85,7 @@ def compare_links(graphs: list[Any], held: Split) -> str:
     if shared > 0.9 * len(scored) and len(features) == 1:
         raise leak(f"{shared} of {len(scored)}", held, "links")
     if shared:
-        raise NotChecked(f"{shared} of {len(scored)} {held.name} links are train links too, and may rightly recur")
+        raise NotChecked(f"{shared} of {len(scored)} {held.name} links are train links too, which may be intended")
     return f"none of {len(scored)} {held.name} links is a link that train scores"
 
 

@@ -22,7 +22,7 @@ from example.saved_graphs import ids_in
 class Options:
     data: Path | None = None  # a saved HeteroData or Data; one type has y and train_mask
     embeddings: bool = False  # predict.py also writes each node's embedding
-    fanouts: tuple[int, ...] = (15, 15)  # neighbours a relation, or -1 for all; one layer each
+    fanouts: tuple[int, ...] = (15, 15)  # for each layer: neighbours to sample per relation, or -1 for all
     hidden: int = 64
     dropout: float = 0.5
 

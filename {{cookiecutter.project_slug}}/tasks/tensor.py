@@ -19,7 +19,7 @@ class Options:
     embeddings: bool = False  # predict.py also writes each row's embedding
     test_data: Path | None = None  # a file to test on (else a fifth of --data)
     label: str | None = None  # the label column: a name, or a number from 0 (last)
-    id_columns: tuple[str, ...] | None = None  # columns that are no features (those named like id or sample_id)
+    id_columns: tuple[str, ...] | None = None  # columns that are not features (those named like id or sample_id)
     header: bool | None = None  # whether the first row names the columns (guessed)
     image: tuple[int, ...] = ()  # channels, height and width, if a row is a picture
     cased_labels: bool = False  # labels that differ only in capitals are other classes
@@ -75,7 +75,7 @@ def load_data(options: Options) -> Splits:
         data["test"] = labelled(test, classes, options.test_data)
     data.names = {"columns": table.columns, "classes": classes, "label": table.label}
     if table.ids:
-        data.names["summary"] = f"IDs, and no features: {', '.join(table.ids)}. --id-columns sets them."
+        data.names["summary"] = f"ID columns (not features): {', '.join(table.ids)}. --id-columns sets them."
     return data
 
 
@@ -97,7 +97,7 @@ def load_inputs(options: Options, spec: dict[str, Any], samples: Any = None) -> 
     is_by_position = "#0" in (*table.columns, *spec["columns"])
     if is_by_position and len(set(table.labels)) > 1 and set(table.labels).isdisjoint(spec["classes"]):
         advice = "Remove it." if "#0" in spec["columns"] else "Remove it, or add a header."
-        raise SystemExit(f"{options.data}: column '{table.label}' is no feature and no label. {advice}")
+        raise SystemExit(f"{options.data}: column '{table.label}' is neither a feature nor the label. {advice}")
     ids = [dict(zip(table.ids, row, strict=True)) for row in zip(*table.ids.values(), strict=True)]
     return list(zip(table.features, ids, strict=True)) if ids else TensorDataset(table.features)
 

@@ -144,7 +144,7 @@ def observe(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(usage="%(prog)s [--gpus N] [--batches N] -- COMMAND...", description=__doc__)
     parser.add_argument("--gpus", type=int, help="pretend GPUs (default: as many as the command asks for, else 2)")
-    parser.add_argument("--batches", type=int, default=BATCHES, help="about so many in an epoch; 0 for whole epochs")
+    parser.add_argument("--batches", type=int, default=BATCHES, help="batches per epoch, roughly; 0 for whole epochs")
     parser.add_argument("command", nargs="+", help="the command that you train with")
     arguments = parser.parse_args(argv)
     if (arguments.gpus is not None and arguments.gpus < 1) or arguments.batches < 0:

@@ -122,7 +122,7 @@ def why_it_did_not_train(run: Run) -> str:
     if not run.of("step"):
         return "No optimizer stepped, so the training was not examined. Give the command that trains."
     if stood_still(run):
-        text = "Training stood still, and smoke cannot tell whether it hangs or is only slow on the CPU. It stood at:"
+        text = "Training made no progress. Smoke cannot tell whether it hangs or is only slow on the CPU. It was at:"
         return "\n    ".join([text, *map(shown, positions(run))])
     return ""
 

@@ -18,7 +18,7 @@ def load_data(options: Any) -> dict[str, TensorDataset]:
 
 def build_model(options: Any, spec: Any) -> nn.Module:
     backbone = nn.Sequential(nn.Linear(4, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.05))
-    # A frozen part that comes in evaluation mode stays so until it thaws.
+    # A frozen part that comes in evaluation mode stays so until it is unfrozen.
     return nn.ModuleDict({"backbone": backbone.requires_grad_(False).eval(), "head": nn.Linear(32, 2)})
 
 
