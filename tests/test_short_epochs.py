@@ -53,3 +53,13 @@ def test_with_no_validation_data_best_pt_follows_last_pt(rows, tmp_path):
     assert saved_steps(tmp_path / "run") == [10, 12]
     task.run(**SETTINGS).succeeded()
     assert saved_steps(tmp_path / "run") == [24, 24]
+
+
+def test_a_stream_that_ends_just_after_a_validation_ends_with_its_last_weights_as_the_best(rows, tmp_path):
+    task = rows("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self): return zip(*table(48, 0))
+        def load_data(options): return {"train": Stream()}
+    """)
+    task.run(1, epochs=1, max_steps=100, validate_every_steps=2).succeeded()
+    assert saved_steps(tmp_path / "run") == [6, 6]

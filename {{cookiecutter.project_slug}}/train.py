@@ -94,9 +94,7 @@ class Config(extras.RareSettings if HAS_EXTRAS else object):  # type: ignore[mis
     schedule: Literal["cosine", "linear", "wsd", "constant", "step", "plateau"] = "cosine"  # after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises to --lr
     min_lr: float = 0.0  # the lowest learning rate of the schedule
-    scheduler_every: Literal["step", "epoch"] | None = (
-        None  # the task's own scheduler steps each step (default) or epoch
-    )
+    scheduler_every: Literal["step", "epoch"] | None = None  # how often the task's scheduler steps: step or epoch
     # Validation and checkpoints
     validate_every: int = 1  # epochs between validations
     validate_every_steps: int | None = None  # steps between validations, in place of epochs
@@ -856,8 +854,8 @@ class Run:
     def note_validation(self, row: Row) -> bool:  # whether it is the best so far
         progress, name = self.progress, self.config.best_by
         progress.validated_step = progress.step
-        if name.startswith("val/") and not any(key.startswith("val") for key in row):
-            return self.saved_step["best.pt"] < self.saved_step["last.pt"]  # no validation data: follow last.pt
+        if name.startswith("val/") and not any(key.startswith("val") for key in row):  # then best.pt follows last.pt
+            return self.saved_step["best.pt"] < self.saved_step["last.pt"] or progress.step_in_epoch > 0
         if not isinstance(row.get(name), float) or not math.isfinite(row[name]):
             advice = f"Fix that, or choose one of {[x for x in row if '/' in x]}; then start anew, or --accept-changes."
             raise UserError(f"--best-by {name} is {row.get(name, 'not logged')}, so best.pt cannot be chosen. {advice}")
