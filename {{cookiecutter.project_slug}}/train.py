@@ -944,7 +944,7 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
             say(f"{job.size} rank(s) on {job.device.type} over {backend}")
             for action in (dist.destroy_process_group, gc.collect, partial(delattr, job, "patient_group")):
                 job.cleanup.callback(action)  # done last to first; while a group lives, its threads can abort the exit
-            job.cleanup.callback(all_gather, None)  # no rank leaves before the others
+            job.cleanup.callback(dist.barrier, job.patient_group)  # no rank leaves early, and gloo lets go of tensors
             yield job.device
         except (Exception, SystemExit) as error:  # all ranks raise these two together, so that a sweep can go on:
             if job.size > 1 and type(error) not in (InterruptedError, FloatingPointError) and getattr(error, "code", 1):

@@ -28,6 +28,7 @@ from ddp_extras.packed_graphs import Columns, PackedGraphs, borrow_columns, copy
 # A kind is (dtype, shape with 0 where graphs are joined), or ("number" | "object", ()).
 Layouts = dict[Any, int]  # (position, key, ((attribute, kind, has content), ...)) -> the first sample with such a store
 Types = dict[Any, dict[Any, dict[str, Any]]]  # position -> key -> attribute -> the value for a graph that lacks it
+MOST_SIGNATURES = 10_000
 
 
 def graphs_in(sample: Any, position: tuple[Any, ...] = ()) -> dict[Any, Any]:
@@ -62,14 +63,26 @@ def own_columns(dataset: Any) -> Columns:
 def layouts_of(samples: Iterable[tuple[int, Any]]) -> Layouts:
     layouts: Layouts = {}
     classes: dict[Any, type] = {}
+    seen: set[Any] = set()  # most stores are like an earlier one, and working out a layout is slow
     for number, sample in samples:
         for position, graph in graphs_in(sample).items():
             if classes.setdefault(position, own := type(graph)) is not own:
                 raise UserError(f"graph {number} is a {own.__name__}, unlike the first. Use one class.")
             for store in graph.stores:
-                attributes = [layout_of(graph, store, name, value) for name, value in store._mapping.items()]
-                layouts.setdefault((position, store._key, tuple(attributes)), number)
+                signature = position, store._key, *store._mapping, *map(signature_of, store._mapping.values())
+                if signature not in seen:
+                    attributes = [layout_of(graph, store, name, value) for name, value in store._mapping.items()]
+                    layouts.setdefault((position, store._key, tuple(attributes)), number)
+                if len(seen) < MOST_SIGNATURES:
+                    seen.add(signature)
     return layouts
+
+
+def signature_of(value: Any) -> Any:
+    """Values with equal signatures have equal layouts."""
+    if type(value) is Tensor:
+        return value.dtype, value.layout, value.shape
+    return layout_of(None, None, "num_nodes", value)
 
 
 def layout_of(graph: Any, store: Any, name: str, value: Any) -> tuple[str, Any, bool]:

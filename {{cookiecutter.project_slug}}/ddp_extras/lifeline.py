@@ -72,6 +72,7 @@ class Lifeline:
         server = dist.TCPStore(self.address, self.port, timeout=FOREVER)
         impatience.cancel()
         me = Member(job.rank, job.size, socket.gethostname(), self.socket.getsockname()[0], os.getpid())
+        self.store: Any  # torch 2.6 declares no type for Store.check
         self.store, members = call_roll(server, me, job.timeout, has_met=hasattr(job, "attempt"))
         self.node = f"{me.host} {me.ip}"  # containers on several nodes may have one host name
         self.neighbours = [m for m in members if (m.host, m.ip) == (me.host, me.ip) and process_state(m.pid)]

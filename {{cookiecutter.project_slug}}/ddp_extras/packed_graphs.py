@@ -6,6 +6,7 @@ This leans on private names and rules of PyG, so graphs.py first checks a packed
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter, is_
@@ -27,6 +28,7 @@ class Column:
 
 
 Columns = dict[tuple[Any, str], Column]  # by the store's key and the attribute
+NODE_NAMES = ("x", "feat", "pos", "batch", "node_type", "n_id")  # PyG counts a store's nodes by the first of these
 
 
 class PackedGraphs:
@@ -127,11 +129,10 @@ def copy_columns(graphs: list[Any], collate: Any, template: Any, most_bytes: flo
     columns: Columns = {}
     for model in (store for store in template.stores if store._key in types):
         key, held = model._key, stores[model._key]
-        if "ptr" in model or "num_nodes" in types[key]:
-            columns[key, "num_nodes"] = column_of(None, {n: held[n].num_nodes or 0 for n in held}, len(graphs))
         for name, empty in (item for item in types[key].items() if item[0] not in ("num_nodes", "ptr")):
             values = {number: store._mapping[name] for number, store in held.items() if name in store._mapping}
-            most_bytes -= sum(value.nbytes for value in values.values()) if isinstance(empty, Tensor) else 0
+            if isinstance(empty, Tensor) and most_bytes < math.inf:
+                most_bytes -= sum(value.nbytes for value in values.values())
             if most_bytes < 0:
                 return {}
             dim = template.__cat_dim__(name, empty, model) if isinstance(empty, Tensor) and empty.dim() else None
@@ -139,12 +140,22 @@ def copy_columns(graphs: list[Any], collate: Any, template: Any, most_bytes: flo
             if not is_stock and isinstance(column.values, Tensor):
                 steps = torch.stack([torch.as_tensor(graphs[n].__inc__(name, values[n], held[n])) for n in values])
                 column.increments = steps if steps.any() else None
+        if "ptr" in model or "num_nodes" in types[key]:
+            columns[key, "num_nodes"] = count_nodes(held, types[key], columns.get((key, "x")), len(graphs))
     return with_stock_increments(columns, template) if is_stock else columns
+
+
+def count_nodes(stores: dict[int, Any], empties: dict[str, Any], x: Column | None, count: int) -> Column:
+    """Asking each store is slow. As a rule they all have an `x`, whose rows tell."""
+    counted_by = empties.keys() & {"num_nodes", *NODE_NAMES}
+    if x and counted_by == {"x"} and getattr(empties["x"], "ndim", 0) and x.sizes.count_nonzero() == len(stores):
+        return Column(None, x.starts, x.sizes)
+    return column_of(None, {number: store.num_nodes or 0 for number, store in stores.items()}, count)
 
 
 def join_values(values: dict[int, Any], empty: Any, dim: int | None, count: int) -> Column:
     if dim is not None:
-        sizes = {number: value.shape[dim] for number, value in values.items()}
+        sizes = {number: value.size(dim) for number, value in values.items()}
         joined = torch.cat([empty, *(values[number] for number in sizes if sizes[number])], dim)
         return column_of(joined, sizes, count, dim % empty.dim())
     entries: Any = [values.get(number, empty) for number in range(count)]  # one for each graph
@@ -172,7 +183,7 @@ def borrow_columns(dataset: Any) -> Columns:
                 return {}
             dim = (whole.__cat_dim__(name, value, store) or 0) % value.dim() if type(value) is Tensor else 0
             columns[key, name] = Column(value, ends[rows], ends[rows + 1] - ends[rows], dim)
-        counted_by = [name for name in store if name in ("x", "feat", "pos", "batch", "node_type", "n_id")]
+        counted_by = [name for name in store if name in NODE_NAMES]
         if hasattr(store, "_num_nodes") or counted_by:
             has_counts = hasattr(store, "_num_nodes")
             counts = torch.tensor(store._num_nodes)[rows] if has_counts else columns[key, counted_by[0]].sizes

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddp_smoke.observer import events
@@ -47,6 +48,10 @@ def open_store(old: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
     keywords |= {"host_name": LOOPBACK, "port": port_for(keywords["port"])}
     if keywords.get("is_master"):
         keywords["master_listen_fd"] = None
+        if (
+            torch.__version__ >= "2.4" and torch.__version__ < "2.8"
+        ):  # libuv is the default from 2.4, but cannot take a socket until 2.8
+            keywords["use_libuv"] = False
         with suppress(OSError):  # the command serves this port already, and torch shares it or refuses
             keywords["master_listen_fd"] = socket.create_server((LOOPBACK, keywords["port"])).detach()
     old(self, **keywords)
