@@ -23,7 +23,8 @@ def main() -> None:
     print(f"\n{ranks} × {name}: the tests {'FAILED' if tests else 'passed'}.\n", flush=True)
     systems = ["--only", "Tuned DDP", "Whole batches", "train.py", "Model alone"]
     speed = run("benchmarks/speed.py", *WORKLOADS, "--rounds=3", f"--device={kind}", f"--ranks={ranks}", *systems)
-    raise SystemExit(tests or speed)
+    full_batch = run("benchmarks/full_batch.py", "--rounds=3", f"--device={kind}")
+    raise SystemExit(tests or speed or full_batch)
 
 
 if __name__ == "__main__":

@@ -154,9 +154,12 @@ def with_accelerate(workload: Workload) -> None:
     accelerator.wait_for_everyone()
 
 
-def model_alone(workload: Workload) -> None:
-    """The limit: forward, backward and update on ready-made batches, with no communication and no checkpoint."""
+def model_alone(workload: Workload, in_ddp: bool = False) -> None:
+    """The limit: forward, backward and update on ready-made batches. Only `in_ddp` do the ranks communicate."""
     model = warm_model(workload)
+    if in_ddp:
+        join()
+        model = DistributedDataParallel(model, **TUNED)  # type: ignore[arg-type]
     optimizer = fused_adamw(model)
     share = range(int(os.environ["RANK"]), len(workload.data), int(os.environ["WORLD_SIZE"]))
     batches = [moved(batch) for batch in loader_for(workload, sampler=share)]

@@ -29,7 +29,7 @@ PEERS: dict[str, Callable[..., None]] = {
     "Lightning": peers.with_lightning,
     "Accelerate": peers.with_accelerate,
 }
-COLUMNS = [*PEERS, "train.py", "No extras", "Deterministic", "Model alone"]
+COLUMNS = [*PEERS, "train.py", "No extras", "Deterministic", "Model in DDP", "Model alone"]
 RATIOS = ["Speed against the fastest peer", "The same, with no extras", "Time against the model alone"]
 
 
@@ -48,6 +48,7 @@ def compare(name: str, rounds: int, labels: list[str], ranks: int) -> None:
     systems["No extras"] = partial(systems["train.py"], alone=True)
     systems["Deterministic"] = partial(systems["train.py"], "--deterministic")
     systems["Model alone"] = partial(peers.model_alone, workload)
+    systems["Model in DDP"] = partial(peers.model_alone, workload, in_ddp=True)
     del systems["PyG's recipe" if workload.make_model else "Whole batches"]
     assert workload.padded  # made once, before the ranks are forked
     measures = {label: partial(step_milliseconds, name, systems[label], ranks) for label in labels if label in systems}

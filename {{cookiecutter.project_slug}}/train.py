@@ -944,7 +944,8 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
             say(f"{job.size} rank(s) on {job.device.type} over {backend}")
             for action in (dist.destroy_process_group, gc.collect, partial(delattr, job, "patient_group")):
                 job.cleanup.callback(action)  # done last to first; while a group lives, its threads can abort the exit
-            job.cleanup.callback(dist.barrier, job.patient_group)  # no rank leaves early, and gloo lets go of tensors
+            job.cleanup.callback(time.sleep, 0.3 if torch.__version__ < "2.8" else 0)  # or destroying a group can hang
+            job.cleanup.callback(all_gather, None)  # no rank leaves before the others
             yield job.device
         except (Exception, SystemExit) as error:  # all ranks raise these two together, so that a sweep can go on:
             if job.size > 1 and type(error) not in (InterruptedError, FloatingPointError) and getattr(error, "code", 1):
@@ -982,8 +983,7 @@ def read_launcher(env: Mapping[str, str]) -> tuple[int, int, str, int]:  # rank,
     return rank, size, re.sub("^localhost$", "127.0.0.1", env["MASTER_ADDR"]), int(env["MASTER_PORT"])
 
 
-def meet_other_ranks(address: str, port: int) -> dist.Store:
-    """Torch would say only "1/2 clients joined". This names the ranks that are missing."""
+def meet_other_ranks(address: str, port: int) -> dist.Store:  # it names missing ranks, unlike "1/2 clients joined"
     if torch.multiprocessing.parent_process() and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("mp.spawn ran inside torchrun, which starts the ranks itself. Remove it, and call main().")
     if port and job.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" and not hasattr(job, "server"):
