@@ -42,6 +42,8 @@ def free_port():
 def run_script(script, args, env, cwd, log):
     gc.freeze()  # or each collection visits, and so copies, all that the server has imported
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup, or a shell's `&`, may have set these to be ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

@@ -236,7 +236,7 @@ def test_a_full_disk_stops_the_run_at_that_save_and_no_message_says_more_than_is
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
     """)
-    output = task.run(1, env={"FULL": 5}).failed()
+    output = task.run(1, env={"FULL": 5}, keep=1).failed()
     assert f"Cannot write {tmp_path / 'run' / 'last.pt'}: File too large" in output
     assert "Step 9 begins" not in output and "saved" not in output and saved_step(tmp_path) == 4
     task.run(1).succeeded()

@@ -123,7 +123,7 @@ if __name__ == "__main__":
     mp.start_processes(worker, nprocs=2, start_method="fork")
 """)
     done = command(*TORCHRUN, "--nproc-per-node=1", "double.py", cwd=tmp_path, check=False, timeout=60)
-    assert done.returncode and "mp.spawn ran inside torchrun" in done.stdout and "Drop mp.spawn" in done.stdout
+    assert done.returncode and "mp.spawn ran inside torchrun" in done.stdout and "Remove it" in done.stdout
 
 
 def test_two_processes_with_one_rank_are_named(start):

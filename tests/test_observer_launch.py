@@ -126,7 +126,8 @@ def test_the_warm_up_is_written_in_the_scripts_own_names(tmp_path):
         "        x = pair[0].to(gpu)\n"
         "        loss = self.net(x, scale=2).sum()\n"
     )
-    assert lazy.warm_up(f"{script}:1").splitlines()[1:6] == [
+    fix = lazy.warm_up(f"{script}:1").replace("(i, pair)", "i, pair")  # as Python 3.10 writes it
+    assert fix.splitlines()[1:6] == [
         "model = Net().to(gpu)  # and give DDP this `model`",
         "with torch.no_grad():",
         "    for i, pair in enumerate(self.loader):",

@@ -26,7 +26,7 @@ class Options:
     bare: tuple = (64, 32)
     pair: tuple[str, int] = ("a", 1)
     table: dict = field(default_factory=lambda: {"a": 1})
-load_data = build_model = step = print
+load_data = build_model = step = lambda *arguments: None
 """
 
 

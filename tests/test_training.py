@@ -198,7 +198,7 @@ def test_a_terminal_gets_one_bar_and_a_file_gets_plain_lines(start, project, tmp
         shown = b""
         while b"Done." not in shown and b"rror" not in shown:
             shown += os.read(ours, 4096)
-    assert all(part in shown.decode() for part in ("0/1 [", "<", "it/s", "train/loss ", "train/lr "))
+    assert all(part in shown.decode() for part in ("0/1 [", "<", "it/s", "train/loss ", "val/loss "))
 
 
 def test_one_process_needs_no_collective_since_its_device_may_have_none(rows, start, variant, tmp_path):

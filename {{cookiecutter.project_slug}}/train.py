@@ -363,7 +363,7 @@ def sums_of(outputs: Row, samples: int) -> Row:
     """The total and the count of the loss, and of each value to log. A single number stands for a mean."""
     is_mean = "loss" in outputs and outputs["loss"].dim() == 0
     if is_mean and "count" not in outputs:
-        raise UserError('step returned a scalar loss. Pass reduction="none", or return {"loss": mean, "count": items}.')
+        raise UserError('step returned a scalar loss. Pass reduction="none", or return {"loss": mean, "count": n}.')
     items, sums = widen(torch.as_tensor(outputs["count"]).squeeze()) if is_mean else samples, {}
     for name in (name for name in outputs if name[0] != "_" and not (is_mean and name == "count")):
         value = torch.as_tensor(outputs[name])
@@ -703,11 +703,10 @@ def agreed_facts(settings: Row, splits: Row, spec: Any, more_data: Row, model: n
     return facts
 
 
-def digests(name: str, value: Any, depth: int = 6) -> Row:
-    """A number for each tensor and text within the value. Floats are summed, not hashed: their last bits may vary."""
+def digests(name: str, value: Any, depth: int = 6) -> Row:  # a number for each tensor and text within the value
     value = torch.tensor(value.copy()) if type(value).__name__ == "ndarray" and value.dtype.kind in "biuf" else value
     if torch.is_tensor(value) and value.layout is torch.strided:
-        value = value.flatten()[:: 1 + value.numel() // 2**20]  # of a large graph, a part is enough
+        value = value.flatten()[:: 1 + value.numel() // 2**20]  # a weighted sum of a part, since last bits may vary
         values = (100 * value.real.double()).asinh().nan_to_num(1, 2, 3).cpu()  # or large ones hide the rest
         return {name: float(values @ torch.arange(1, len(values) + 1).double().sin() / (1 + values.norm()))}
     value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
@@ -929,7 +928,7 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
     """Join the other ranks, and yield this rank's device. One process gets a group too, so collectives always work."""
     job.rank, job.size, address, port = read_launcher(os.environ)
     job.timeout, job.seconds_left, job.started, job.is_signalled = timeout, math.inf, time.monotonic(), False
-    job.lifeline, closed = None, threading.Event()
+    job.lifeline, job.sent, closed = None, [], threading.Event()
     threading.Thread(target=watch_deadline, args=(threading.get_ident(), closed), daemon=True).start()
     with ExitStack() as job.cleanup:
         job.cleanup.callback(closed.set)
@@ -944,7 +943,6 @@ def distributed(device: str = "auto", timeout: float = 300) -> Iterator[torch.de
             say(f"{job.size} rank(s) on {job.device.type} over {backend}")
             for action in (dist.destroy_process_group, gc.collect, partial(delattr, job, "patient_group")):
                 job.cleanup.callback(action)  # done last to first; while a group lives, its threads can abort the exit
-            job.cleanup.callback(time.sleep, 0.3 if torch.__version__ < "2.8" else 0)  # or destroying a group can hang
             job.cleanup.callback(all_gather, None)  # no rank leaves before the others
             yield job.device
         except (Exception, SystemExit) as error:  # all ranks raise these two together, so that a sweep can go on:
@@ -1061,7 +1059,9 @@ def broadcast(value: Any, source: int = 0) -> Any:
     length = torch.tensor([buffer.tell()])
     dist.broadcast(length, source, job.patient_group)
     buffer.write(bytes(int(length) - buffer.tell()))  # on the other ranks, room for what comes
-    dist.broadcast(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), source, job.patient_group)
+    content = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    dist.broadcast(content, source, job.patient_group)
+    job.sent = [*job.sent[-6:], length[:], content[:]]  # if gloo's thread frees them, a fork or the exit can hang
     buffer.seek(0)
     return value if job.rank == source else torch.load(buffer, map_location="cpu", weights_only=True)
 

@@ -148,7 +148,8 @@ def copy_columns(graphs: list[Any], collate: Any, template: Any, most_bytes: flo
 def count_nodes(stores: dict[int, Any], empties: dict[str, Any], x: Column | None, count: int) -> Column:
     """Asking each store is slow. As a rule they all have an `x`, whose rows tell."""
     counted_by = empties.keys() & {"num_nodes", *NODE_NAMES}
-    if x and counted_by == {"x"} and getattr(empties["x"], "ndim", 0) and x.sizes.count_nonzero() == len(stores):
+    has_rows = counted_by == {"x"} and torch.is_tensor(empties["x"]) and empties["x"].dim() > 0
+    if x and has_rows and x.sizes.count_nonzero() == len(stores):
         return Column(None, x.starts, x.sizes)
     return column_of(None, {number: store.num_nodes or 0 for number, store in stores.items()}, count)
 
