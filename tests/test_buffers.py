@@ -99,6 +99,7 @@ def test_a_sparse_buffer_and_a_cache_of_each_ranks_own_size_survive_unfreezing(r
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 removed TorchScript")
 def test_a_scripted_part_trains_from_weights_and_buffers_that_only_rank_zero_loaded(rows, tmp_path, deterministic):
     task = rows("""
         class Centred(nn.Module):

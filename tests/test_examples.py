@@ -37,7 +37,7 @@ def predictions(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, epochs, least", [("hetero_graph", 6, 0.95), ("hetero_node", 5, 0.8), ("tensor", 5, 0.9)]
+    "name, epochs, least", [("hetero_graph", 12, 0.95), ("hetero_node", 5, 0.8), ("tensor", 5, 0.9)]
 )
 def test_each_example_learns_its_generated_data(example, tmp_path, name, epochs, least):
     example(name, epochs=epochs).succeeded()

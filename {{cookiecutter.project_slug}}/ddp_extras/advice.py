@@ -43,6 +43,7 @@ FIXES = {  # by a pattern in the error's text
     ),
     "to be on the same device": "Make that tensor a buffer of the model, or make it with device=x.device.",
     "unscale FP16 gradients": "Weights that train must be float32: call .float(). --precision fp16 does the rest.",
+    "'torch.jit' has no attribute": "Torch 2.16 removed TorchScript, which PyG 2.8 needs: pip install 'torch<2.16'",
     "AdamW? does not support sparse": (
         "Pass --optimizer sgd, give the embeddings to a SparseAdam in build_optimizer, or make them with sparse=False."
     ),

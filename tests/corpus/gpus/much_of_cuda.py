@@ -50,7 +50,7 @@ torch.testing.assert_close(part.grad, whole.grad[mine])
 torch.testing.assert_close(synced.state_dict(), plain.state_dict())
 
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda function: function)
 def shift(x):
     return x + torch.zeros(1, device=x.device)
 

@@ -21,7 +21,7 @@ class Words(IterableDataset):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.middle = nn.Embedding(64, 4), torch.jit.script(nn.Linear(4, 4))
+        self.table, self.middle = nn.Embedding(64, 4), getattr(torch.jit, "script", nn.Sequential)(nn.Linear(4, 4))
         self.head = nn.Linear(4, 2)
         nn.init.zeros_(self.head.weight)
 

@@ -220,7 +220,8 @@ def patch_models() -> None:
         return old(f, "meta" if str(map_location) == "meta" else "cpu", *arguments, **keywords)
 
     wrap(torch, "load")(load)
-    wrap(torch.jit, "load")(load)
+    if hasattr(torch.jit, "load"):  # torch 2.16 removed TorchScript
+        wrap(torch.jit, "load")(load)
 
 
 def install() -> None:
