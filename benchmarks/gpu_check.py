@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +15,20 @@ def run(*words: str) -> int:
     return subprocess.call([sys.executable, *words], cwd=ROOT)
 
 
+def time_reseeding(kind: str) -> None:
+    """train.py seeds each micro-batch. After that, cuDNN may build an RNN's dropout state anew."""
+    module = torch.get_device_module(kind)
+    rnn, inputs = torch.nn.LSTM(128, 128, 2, dropout=0.1).to(kind), torch.randn(32, 32, 128, device=kind)
+    for label in ("warming up", "without seeding", "with seeding"):
+        start = time.perf_counter()
+        for seed in range(100):
+            if label == "with seeding":
+                torch.manual_seed(seed)
+            rnn(inputs)[0].sum().backward()
+        module.synchronize()
+        print(f"A pass of an LSTM with dropout, {label}: {10 * (time.perf_counter() - start):.2f} ms")
+
+
 def main() -> None:
     if not torch.accelerator.is_available():
         raise SystemExit("torch finds no accelerator here, so there is nothing to check.")
@@ -24,6 +39,7 @@ def main() -> None:
     systems = ["--only", "Tuned DDP", "Whole batches", "train.py", "Model alone"]
     speed = run("benchmarks/speed.py", *WORKLOADS, "--rounds=3", f"--device={kind}", f"--ranks={ranks}", *systems)
     full_batch = run("benchmarks/full_batch.py", "--rounds=3", f"--device={kind}")
+    time_reseeding(kind)
     raise SystemExit(tests or speed or full_batch)
 
 

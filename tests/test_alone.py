@@ -29,7 +29,7 @@ def test_three_ranks_match_the_plain_loop_across_a_stop_and_a_kill(alone, start,
     model = plain_loop(recorded_batches(start, tmp_path, **BASE), plain_sgd)
     stopped = alone(3, env={"FAULT": "1 train 2 SIGTERM"}, **BASE).wait()
     assert stopped.codes == [75] * 3, stopped.output
-    assert alone(1, env={"FAULT": "0 train 15 SIGKILL"}, **BASE).wait().codes == [-signal.SIGKILL]
+    assert alone(1, env={"FAULT": "0 train 15 SIGKILL"}, checkpoint_every=5, **BASE).wait().codes == [-signal.SIGKILL]
     assert "from step 5" in alone(2, **BASE).succeeded()
     assert_close(checkpoint(tmp_path / "run")["model"], model.state_dict())
     assert_close(log_rows(tmp_path / "run"), log_rows(tmp_path / "recorded"))

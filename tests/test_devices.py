@@ -15,7 +15,7 @@ import ddp_extras
 import train
 from ddp_extras.advice import explain_error
 from ddp_extras.cpu_tuning import tuned_for_cpu
-from ddp_extras.devices import check_devices, compare_devices
+from ddp_extras.devices import check_devices, check_float64, compare_devices
 
 NVIDIA = {"accelerator": "cuda", "count": 4, "backend": "nccl"}
 ONE_EACH = NVIDIA | {"count": 1, "env": {"CUDA_VISIBLE_DEVICES": "0"}}
@@ -143,6 +143,11 @@ def test_threads_are_divided_only_among_ranks_that_share_their_cores_and_then_re
     with tuned_for_cpu(torch.device("cuda", 0), all_gather):
         assert chosen == [threads]
     assert chosen == [threads, 8]
+
+
+def test_exact_sums_are_refused_on_mps():
+    with pytest.raises(REFUSALS, match="MPS has no float64"):
+        check_float64(torch.device("mps"), SimpleNamespace(deterministic=True, precision="fp32"))
 
 
 def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):

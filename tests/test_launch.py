@@ -328,14 +328,15 @@ def test_the_doctor_times_an_all_reduce_under_a_launcher_and_names_problems(star
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) % 2, reason="needs an even number of cores")
-def test_cpu_ranks_prepare_data_on_all_cores_and_train_on_a_share_each(rows, tmp_path):
+def test_cpu_ranks_prepare_and_fetch_data_on_all_cores_and_train_on_a_share_each(rows, tmp_path):
     rows("""
         def note(name): open(name + os.environ["RANK"], "w").write(" ".join(map(str, os.sched_getaffinity(0))))
         def load_data(options): return note("loading") or tensors()
         def before_step(model, context): note("training")
-    """).run(2, max_steps=1).succeeded()
-    loading, first, second = (
-        set(map(int, (tmp_path / name).read_text().split())) for name in ("loading0", "training0", "training1")
-    )
-    assert loading == os.sched_getaffinity(0) == first | second
+        def collate(samples): return note("fetching") or torch.utils.data.default_collate(samples)
+        def build_collate(options, data, split): return collate
+    """).run(2, max_steps=1, workers=1).succeeded()
+    names = "loading0", "fetching0", "training0", "training1"
+    loading, fetching, first, second = (set(map(int, (tmp_path / name).read_text().split())) for name in names)
+    assert loading == fetching == os.sched_getaffinity(0) == first | second
     assert len(first) == len(second) and not first & second

@@ -49,6 +49,7 @@ def extend(splits: Any, task: Any, data: Any, config: Any, *more: Any) -> dict[s
 
 def adapt_model(objective: Any, config: Any, job: Any, on_rank_zero: Any, is_new_run: bool) -> dict[str, Any]:
     """Return what checkpoints must remember."""
+    devices.check_float64(job.device, config)
     if job.size > 1 and job.device.type != "cpu":
         connect_devices(job)
     if config.tf32 is not None:

@@ -27,6 +27,12 @@ def check_devices(device: torch.device, wanted: str, precision: str, all_gather:
         print(note, flush=True)
 
 
+def check_float64(device: torch.device, config: Any) -> None:
+    """Exact sums need it, and so does the GradScaler of older torch releases."""
+    if device.type == "mps" and (config.deterministic or (config.precision == "fp16" and torch.__version__ < "2.8")):
+        raise UserError("MPS has no float64. Leave out --deterministic and --precision fp16, or pass --device cpu.")
+
+
 def compare_devices(ranks: list[dict[str, Any]]) -> str:
     """Refuse what cannot work, and return a note on what may surprise."""
     types = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -103,6 +104,7 @@ def extended(name: str, given: Any, plain: Any, job: Any) -> Any:
     split = new_split(StreamSplit if streams.is_stream(source) else IndexedSplit, type(plain))
     vars(split).update(vars(plain), name=name, job=job, given=given, dataset=source, collate=collate)
     split.pyg_options, split.is_full_batch = pyg_options, hasattr(given, "edge_subgraph")
+    split.cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     if streams.is_stream(source):
         return split
     if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
@@ -218,6 +220,11 @@ class ExtendedSplit(TrainsSplit):
             type(self).__bases__,
             vars(self) | dict.fromkeys(("job", "data", "given", "tasks_order", "training_order")),
         )
+
+    def start_worker(self, number: int) -> None:
+        super().start_worker(number)
+        if self.cores:  # a CPU rank keeps to its share of them, but its workers need not
+            os.sched_setaffinity(0, self.cores)
 
     def cut(self, most: int, samples: Any) -> Any:
         return self.cut_by_size(most, samples) if self.cut_by_size else super().cut(most, samples)
