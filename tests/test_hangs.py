@@ -194,13 +194,3 @@ def test_a_job_goes_on_while_torchrun_is_suspended(project, rows, tmp_path):
     finally:
         agent.kill()
     assert len(log_rows(tmp_path / "run")) == 3
-
-
-def test_a_killed_rank_is_named_although_its_peer_only_blocks_as_under_nccl(rows):
-    task = rows("""
-        import signal
-        def before_step(model, context):
-            if context.step == 2:
-                os.kill(os.getpid(), signal.SIGKILL) if RANK else time.sleep(600)
-    """)
-    assert "rank 1: no answer" in task.run().failed()

@@ -18,7 +18,7 @@ for path in ("runs/last.pt", Path("runs/new.pt"), "runs/modèle.pt"):
     torch.save(values, path)
     assert torch.load(path).equal(values) and torch.load(path, mmap=True).equal(values)
 torch.save(values, f="runs/best.pt", _use_new_zipfile_serialization=False)
-assert torch.load("runs/best.pt").equal(values)
+assert torch.load("runs/best.pt", weights_only=False).equal(values)
 torch.from_file("log.txt", shared=True, size=3, dtype=torch.uint8).fill_(ord("x"))
 assert Path("log.txt").read_text() == "xxx"
 if hasattr(torch.jit, "save"):
