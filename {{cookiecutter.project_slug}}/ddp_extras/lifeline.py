@@ -211,7 +211,8 @@ class Lifeline:
 def lift_torch_timeout() -> None:
     """For a loop with deadlines. Torch's own would end the ranks that wait for one that compiles or sits in pdb."""
     with suppress(AttributeError):
-        dist.distributed_c10d._set_pg_timeout(FOREVER)
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # its older name
+        set_timeout(FOREVER)
 
 
 def current_frames() -> dict[int, FrameType]:
